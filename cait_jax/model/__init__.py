@@ -1,0 +1,1 @@
+"""The network. Flax is used here and nowhere else."""

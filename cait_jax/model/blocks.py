@@ -1,0 +1,71 @@
+"""The paper's two kinds of block."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from cait_jax import ops
+from cait_jax.model.attention import ClassAttention, SelfAttention
+from cait_jax.model.config import ModelConfig
+from cait_jax.model.layers import Mlp, Norm
+
+Tokens = Float[Array, "batch tokens width"]
+
+
+class Block(nn.Module):
+    """What both kinds share: two norms, an MLP, and a weight γ on each residual branch."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        config, scheme = self.config, self.config.scheme
+        self.norm_1 = Norm(config.norm, config.dtype)
+        self.norm_2 = Norm(config.norm, config.dtype)
+        self.mlp = Mlp(config)
+
+        start = config.gamma_start if scheme.start is None else scheme.start
+        shape = (config.width,) if scheme.weight_per == "channel" else ()
+        names = gamma_names(config)
+        gammas = {n: self.param(n, nn.initializers.constant(start), shape) for n in set(names)}
+        self.gamma_1, self.gamma_2 = [gammas[name] for name in names] or (None, None)
+
+    def add(self, x: Tokens, gamma: Array | None, branch: Tokens, keep: Array | None) -> Tokens:
+        """x + drop(γ ⊙ branch), in float32: in bfloat16 a branch scaled by 1e-5 would vanish."""
+        branch = branch.astype(jnp.float32)
+        if gamma is not None:
+            branch = ops.per_channel(gamma, branch) * branch
+        if self.is_mutable_collection("ratios"):
+            ratio = jnp.linalg.norm(branch, axis=(1, 2)) / jnp.linalg.norm(x, axis=(1, 2))
+            self.sow("ratios", "branch_to_stream", ratio)
+        return x + (branch if keep is None else keep[:, None, None] * branch)
+
+
+class SelfAttentionBlock(Block):
+    """`keep` is stochastic depth: per branch and image, 0 or 1 / (1 - rate)."""
+
+    @nn.compact
+    def __call__(self, x: Tokens, keep: Float[Array, "2 batch"] | None) -> tuple[Tokens, None]:
+        attention = SelfAttention(self.config, name="attention")
+        keep_1, keep_2 = (None, None) if keep is None else keep
+        x = self.add(x, self.gamma_1, attention(self.norm_1(x)), keep_1)
+        x = self.add(x, self.gamma_2, self.mlp(self.norm_2(x)), keep_2)
+        return x, None
+
+
+class ClassAttentionBlock(Block):
+    """Updates the class token, and a distillation token if there is one, from frozen patches."""
+
+    @nn.compact
+    def __call__(self, x: Tokens, patches: Tokens) -> tuple[Tokens, None]:
+        attention = ClassAttention(self.config, queries=x.shape[1], name="attention")
+        everything = jnp.concatenate([x, patches], axis=1)
+        x = self.add(x, self.gamma_1, attention(self.norm_1(everything)), None)
+        x = self.add(x, self.gamma_2, self.mlp(self.norm_2(x)), None)
+        return x, None
+
+
+def gamma_names(config: ModelConfig) -> tuple[str, ...]:
+    """The parameters that weight a block's attention and its MLP; empty if there are none."""
+    if config.scheme.weight_per is None:
+        return ()
+    return ("gamma", "gamma") if config.scheme.weight_per == "block" else ("gamma_1", "gamma_2")

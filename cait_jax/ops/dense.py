@@ -1,0 +1,64 @@
+"""The token-wise operations, written to keep little for the backward pass."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from cait_jax.ops.precision import product_precision
+
+NORM_EPSILON = 1e-6
+
+
+def per_channel(
+    vector: Float[Array, "*#channels"], like: Float[Array, "... channels"]
+) -> Float[Array, "... channels"]:
+    """Broadcasts a vector or a scalar over the leading axes of `like`."""
+    return jnp.broadcast_to(vector, like.shape)
+
+
+def linear(
+    x: Float[Array, "*leading inputs"],
+    kernel: Float[Array, "inputs outputs"],
+    bias: Float[Array, " outputs"],
+    dtype: jnp.dtype,
+) -> Float[Array, "*leading outputs"]:
+    """`x @ kernel + bias`, with operands and result in `dtype`."""
+    rows = x.astype(dtype).reshape(-1, x.shape[-1])
+    y = jnp.dot(rows, kernel.astype(dtype), precision=product_precision(dtype))
+    return (y + bias.astype(dtype)[None]).reshape(*x.shape[:-1], -1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def standardize(x: Float[Array, "*shape"], dtype: jnp.dtype) -> Float[Array, "*shape"]:
+    """LayerNorm without its scale and bias, computed in float32 and returned in `dtype`.
+
+    The backward pass works from the result, which the next layer keeps anyway.
+    """
+    return _standardize_forward(x, dtype)[0]
+
+
+def _standardize_forward(x: Array, dtype: jnp.dtype) -> tuple[Array, tuple[Array, Array]]:
+    centred = x - x.mean(-1, keepdims=True)
+    inverse_std = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + NORM_EPSILON)
+    y = (centred * inverse_std).astype(dtype)
+    return y, (y, inverse_std)
+
+
+def _standardize_backward(_: jnp.dtype, saved: tuple[Array, Array], dy: Array) -> tuple[Array]:
+    y, inverse_std = saved
+    y, dy = y.astype(jnp.float32), dy.astype(jnp.float32)
+    return (inverse_std * (dy - dy.mean(-1, keepdims=True) - y * (dy * y).mean(-1, keepdims=True)),)
+
+
+standardize.defvjp(_standardize_forward, _standardize_backward)
+
+
+# Keeps the input alone for the backward pass, not each intermediate of the derivative.
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The exact, erf form, computed in float32."""
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)
