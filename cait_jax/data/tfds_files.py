@@ -1,0 +1,61 @@
+"""Finds a prepared TFDS dataset, and prepares a missing one if the `prepare` extra is installed."""
+
+import importlib.util
+import logging
+import os
+import subprocess
+import sys
+
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.read_only_builder import builder_from_files
+
+from cait_jax.errors import CaitError
+
+logger = logging.getLogger(__name__)
+
+_TRY_INSTEAD = (
+    "To try the same config without it, add --config.data.source=sample, or give a folder of "
+    "class folders as the source."
+)
+
+
+def find_or_prepare(dataset: str, data_dir: str | None) -> tfds.core.DatasetBuilder:
+    """Reads only the dataset's own files, so nothing is contacted unless they are in a bucket."""
+    data_dir = os.path.expanduser(data_dir or tfds.core.constants.DATA_DIR)
+    try:
+        return builder_from_files(dataset, data_dir=data_dir)
+    except tfds.core.DatasetNotFoundError:
+        pass
+    except ValueError as error:
+        raise CaitError(f"Cannot open tfds:{dataset} in {data_dir}: {error}") from error
+
+    missing = f"tfds:{dataset} is not prepared in {data_dir} (data.data_dir)."
+    command = ["-m", __name__, dataset, data_dir]
+    if dataset.startswith("imagenet2012"):  # hours of work, which no pod should start by accident
+        raise CaitError(
+            f"{missing}\nDownload ILSVRC2012_img_train.tar and ILSVRC2012_img_val.tar from "
+            f"https://image-net.org into {data_dir}/downloads/manual, then run\n"
+            f"  pip install 'cait-jax[prepare]'\n  python {' '.join(command)}\n"
+            f"An extracted ImageNet works as it is: --config.data.source=FOLDER.\n{_TRY_INSTEAD}"
+        )
+    if importlib.util.find_spec("tensorflow") is None:
+        raise CaitError(
+            f"{missing} Check the name, or run `pip install 'cait-jax[prepare]'` to have it "
+            f"downloaded. {_TRY_INSTEAD}"
+        )
+    logger.warning("%s Downloading and preparing it.", missing)
+    # In its own process, so that TensorFlow never shares memory or a GPU with training.
+    if subprocess.run([sys.executable, *command], check=False).returncode:
+        raise CaitError(f"Preparing tfds:{dataset} failed; the reason is above. {_TRY_INSTEAD}")
+    return builder_from_files(dataset, data_dir=data_dir)
+
+
+def _prepare(dataset: str, data_dir: str) -> None:
+    builder = tfds.builder(dataset, data_dir=data_dir, file_format="array_record")
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+
+
+if __name__ == "__main__":
+    _prepare(*sys.argv[1:])
