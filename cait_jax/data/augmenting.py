@@ -1,12 +1,12 @@
 """The host's part of the recipe: crop, flip and RandAugment."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from random import Random
 
 import cv2
-import numpy as np
-import pic_scale
 from PIL import Image
 
 from cait_jax.data.boxes import CROP_ASPECT, crop_box
@@ -14,6 +14,7 @@ from cait_jax.data.config import Augmentation
 from cait_jax.data.decoding import ImageSource, decode
 from cait_jax.data.preprocessing import Preprocessing
 from cait_jax.data.randaugment import Pixels, randaugment
+from cait_jax.data.resizing import resize
 
 SMALL = 32  # up to this size, images are shifted rather than cropped and resized
 
@@ -34,10 +35,11 @@ class Augmenter:
         return decode(source, exif=self.preprocessing.exif, min_side=min_side)
 
     def augment(self, decoded: Image.Image | Pixels, rng: Random) -> Pixels:
-        settings = self.augmentation
+        size, settings = self.preprocessing.image_size, self.augmentation
         if isinstance(decoded, Image.Image):
-            image = self._resized_crop(decoded, rng)
-        elif self.preprocessing.image_size <= SMALL and settings.crop_padding:
+            box = crop_box(rng, *decoded.size, settings.min_crop_area)
+            image = resize(decoded.crop(box), size, self.preprocessing.interpolation)
+        elif size <= SMALL and settings.crop_padding:
             image = _pad_and_crop(decoded, rng, settings.crop_padding)
         else:
             image = decoded
@@ -53,12 +55,16 @@ class Augmenter:
             )
         return image
 
-    def _resized_crop(self, image: Image.Image, rng: Random) -> Pixels:
-        size = self.preprocessing.image_size
-        box = crop_box(rng, *image.size, self.augmentation.min_crop_area)
-        # Pillow's antialiased filters, vectorised. OpenCV's would alias, and sharpen as well.
-        resampling = getattr(pic_scale.Resampling, self.preprocessing.interpolation.upper())
-        return np.asarray(pic_scale.resize(image.crop(box), (size, size), resampling))
+
+@contextlib.contextmanager
+def without_opencv_threads() -> Iterator[None]:
+    """Images are already augmented side by side, and OpenCV's own threads spin between calls."""
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(0)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(before)
 
 
 def _pad_and_crop(image: Pixels, rng: Random, padding: int) -> Pixels:

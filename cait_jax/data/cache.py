@@ -27,7 +27,7 @@ def store(key: object, **arrays: np.ndarray) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            np.savez(partial, allow_pickle=False, **arrays)
+            np.savez(partial, **arrays)  # type: ignore[arg-type]
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -33,7 +33,8 @@ def match_classes(names: Sequence[str], known: Sequence[str], *, problem: str) -
     if unmatched:
         listed = ", ".join(map(repr, unmatched[:10]))
         more = f" and {len(unmatched) - 10} more" if len(unmatched) > 10 else ""
-        close = difflib.get_close_matches(unmatched[0], known, cutoff=0.5) or known[:3]
+        close = [name for name in known if _key(unmatched[0]) in _key(name)]
+        close = (close or difflib.get_close_matches(unmatched[0], known) or list(known))[:3]
         raise CaitError(
             f"{problem}: {listed}{more}. Rename or remove them; the known classes include "
             f"{', '.join(map(repr, close))}."

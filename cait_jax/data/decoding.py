@@ -62,10 +62,7 @@ def decode(source: ImageSource, *, exif: bool = True, min_side: int | None = Non
         if isinstance(source, Image.Image):
             return _load(source, exif)
         with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
-            image = _identify(file)
-            if min_side:
-                image.draft(None, (min_side, min_side))
-            return _load(image, exif)
+            return _load(_identify(file), exif, min_side)
     except MemoryError:
         raise
     except Exception as error:  # Damaged files raise nearly every type there is.
@@ -100,9 +97,11 @@ def _identify(file: BinaryIO) -> Image.Image:
     return HeifImageFile(file)
 
 
-def _load(image: Image.Image, exif: bool) -> Image.Image:
+def _load(image: Image.Image, exif: bool, min_side: int | None = None) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ValueError(f"it has {image.width} x {image.height} pixels (limit {MAX_PIXELS:,})")
+    if min_side:
+        image.draft(None, (min_side, min_side))
     image.load()
     turn = None
     if exif:
@@ -114,14 +113,14 @@ def _load(image: Image.Image, exif: bool) -> Image.Image:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these rather than scale them.
-        levels = np.asarray(image)
-        scaled = levels * 255 if image.mode == "F" and levels.max() <= 1 else levels
-        scaled = scaled if image.mode == "F" else levels / 257
-        scaled = np.where(levels == image.info.get("transparency"), 255, scaled)
-        image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+        levels = np.array(image, np.float32)
+        white = 65535 if image.mode != "F" else 1 if levels.max() <= 1 else 255
+        if "transparency" in image.info:
+            levels[levels == image.info["transparency"]] = white
+        image = Image.fromarray((levels * 255 / white).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

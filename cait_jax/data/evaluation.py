@@ -73,6 +73,8 @@ def crop_images(
     try:
         for image in images:
             pending.append(pool.submit(crop, image))
+            if getattr(image, "tile", None):  # A PIL image still tied to its file cannot be shared.
+                pending[-1].result()
             if len(pending) > 4 * _MAX_THREADS:
                 yield pending.popleft().result()
         while pending:

@@ -1,80 +1,18 @@
-"""Images in one folder per class, with or without a folder per split above them."""
+"""A folder as a source: either its subfolders are the classes, or they are splits."""
 
-import contextlib
-import functools
-import hashlib
-import importlib.util
-import logging
-import os
 import re
-import unicodedata
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from jaxtyping import Bool, Int
-
-from cait_jax.data.class_names import readable
-from cait_jax.data.listing import Listing, list_images, subfolders
-from cait_jax.data.split import (
-    EVAL_NAMES,
-    TRAIN_NAMES,
-    WHOLE,
-    Example,
-    Source,
-    Split,
-    digest,
-    stratified_share,
-)
+from cait_jax.data.folder_split import FolderSplit, is_imagenet_validation
+from cait_jax.data.listing import find_images, subfolders
+from cait_jax.data.split import EVAL_NAMES, TRAIN_NAMES, WHOLE, Source, Split
 from cait_jax.errors import CaitError
 
-logger = logging.getLogger(__name__)
-
-_FILES_SAMPLED = 1000
-
-
-class FolderSplit(Split):
-    def __init__(
-        self,
-        folder: Path,
-        listing: Listing,
-        labels: Int[np.ndarray, " images"],
-        class_names: tuple[str, ...],
-    ) -> None:
-        self._folder = folder
-        self._listing = listing
-        self._labels = labels
-        self.class_names = class_names
-
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def read(self, indices: Sequence[int]) -> list[Example]:
-        paths = [os.path.join(self._folder, os.fsdecode(self._listing.paths[i])) for i in indices]
-        return [Example(p, p, int(self._labels[i])) for p, i in zip(paths, indices, strict=True)]
-
-    @functools.cached_property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        """Every file's name and size, and a look inside some: reading all could take hours."""
-        glimpses = []
-        for index in range(0, len(self), len(self) // _FILES_SAMPLED + 1):
-            with contextlib.suppress(OSError), open(self[index].name, "rb") as file:
-                file.seek(max(0, self._listing.sizes[index] // 2 - 2048))
-                glimpses.append(file.read(4096))
-        return digest(*self._listing, self._labels, np.frombuffer(b"".join(glimpses), np.uint8))
-
-    def subset(self, chosen: Bool[np.ndarray, " images"]) -> "FolderSplit":
-        listing = Listing(*(column[chosen] for column in self._listing))
-        return FolderSplit(self._folder, listing, self._labels[chosen], self.class_names)
-
-    def held_out(self, share: float) -> Bool[np.ndarray, " images"]:
-        """Picks by a hash of the name, so that adding images moves few of the others across."""
-        hashes = (hashlib.blake2s(path, digest_size=8).digest() for path in self._listing.paths)
-        return stratified_share(self._labels, np.frombuffer(b"".join(hashes), "<u8"), share)
+_SPLIT_WORDS = {*TRAIN_NAMES, *EVAL_NAMES}
 
 
 class FolderSource(Source):
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, *, splits_named: bool) -> None:
         self.name = folder
         self._root = Path(folder).expanduser().absolute()
         if not self._root.is_dir():
@@ -83,50 +21,20 @@ class FolderSource(Source):
                 "folder with a subfolder of images for each class."
             )
         self._children = subfolders(self._root)
-        named = [name for name in self._children if name.lower() in TRAIN_NAMES + EVAL_NAMES]
+        named = [name for name in self._children if name.lower() in _SPLIT_WORDS]
         # Among "bus" and "car", a "train" that holds only images is a class.
-        labelled = [name for name in named if _has_labels(self._root / name)]
-        if not labelled and named and named == self._children:
-            raise CaitError(
-                f"{folder} has splits ({', '.join(named)}) but no classes. "
-                "Put each split's images in a subfolder for each class."
-            )
-        self.split_names = labelled or [WHOLE]
-        if labelled and (ignored := [name for name in self._children if name not in labelled]):
-            logger.warning(
-                "%s has the splits %s. Not used unless named as a split: %s.",
-                *(folder, ", ".join(labelled), ", ".join(ignored)),
-            )
-
-    def open(self, split: str) -> FolderSplit:
-        folder = self._find(split)
-        listing = list_images(folder)
-        if _is_imagenet_validation(folder):
-            classes = _imagenet_validation_classes(listing)
+        if named and (named == self._children or any(map(self._has_classes, named))):
+            self.split_names = [name for name in named if not self._is_unlabelled_test(name)]
         else:
-            classes = np.array([path.partition(b"/")[0] for path in listing.paths.tolist()], bytes)
-        inside = classes != listing.paths
-        if not inside.any():
-            raise CaitError(
-                f"{folder} has no images in class folders. "
-                f"Arrange them as {folder / 'cat' / '1.jpg'}, {folder / 'dog' / '2.jpg'} and so on."
-            )
-        if not inside.all():
-            logger.warning(
-                "Skipping %d images in %s that are in no class.", (~inside).sum(), folder
-            )
+            self.split_names, named = [WHOLE], []
+        if not splits_named and len(named) < 2:
+            self._refuse_to_guess(named)
 
-        found, labels = np.unique(classes[inside], return_inverse=True)
-        names = [unicodedata.normalize("NFC", os.fsdecode(name)) for name in found]
-        order = sorted(range(len(names)), key=lambda i: _natural_order(names[i]))
-        labels = np.argsort(order).astype(np.int32)[labels]
-        listing = Listing(*(column[inside] for column in listing))
-        return FolderSplit(folder, listing, labels, readable([names[i] for i in order]))
+    def open(self, split: str) -> Split:
+        return FolderSplit.scan(self._find(split))
 
     def hold_out(self, split: str, share: float) -> tuple[Split, Split]:
-        whole = self.open(split)
-        held = whole.held_out(share)
-        return whole.subset(~held), whole.subset(held)
+        return FolderSplit.scan(self._find(split)).hold_out(share)
 
     def overlap(self, first: str, second: str) -> bool:
         a, b = self._find(first).resolve(), self._find(second).resolve()
@@ -141,26 +49,26 @@ class FolderSource(Source):
             f"folders: {', '.join(self._children[:10])}."
         )
 
+    def _refuse_to_guess(self, splits: list[str]) -> None:
+        """A lone train/ beside other images, or a seg_train/, could be a split or a class."""
+        others = [name for name in self._children if name not in splits]
+        if splits:
+            doubtful = splits if any(find_images(self._root / name for name in others)) else []
+        else:
+            hinted = (n for n in others if _SPLIT_WORDS & set(re.split("[^a-z]+", n.lower())))
+            doubtful = [name for name in hinted if self._has_classes(name)]
+        if doubtful:
+            raise CaitError(
+                f"Cannot tell whether {doubtful[0]!r} in {self.name} is a split or a class. Name "
+                "the splits with data.train_split and data.eval_split (to evaluate, --split), or "
+                f"give {WHOLE!r} as the split if every subfolder is a class."
+            )
 
-def _natural_order(name: str) -> list[str | int]:
-    """timm's order of classes: letter case aside, and "9" before "10"."""
-    return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", name.lower()))]
+    def _has_classes(self, name: str) -> bool:
+        return is_imagenet_validation(self._root / name) or bool(subfolders(self._root / name))
 
-
-def _has_labels(folder: Path) -> bool:
-    return _is_imagenet_validation(folder) or bool(subfolders(folder))
-
-
-def _is_imagenet_validation(folder: Path) -> bool:
-    """ImageNet's validation archive unpacks into one folder, without classes."""
-    return (folder / "ILSVRC2012_val_00000001.JPEG").exists()
-
-
-def _imagenet_validation_classes(listing: Listing) -> np.ndarray:
-    """Their labels ship with TFDS, which need not be imported for that."""
-    package = Path(importlib.util.find_spec("tensorflow_datasets").origin).parent  # type: ignore[union-attr, arg-type]
-    ids = (package / "datasets/imagenet2012/validation_labels.txt").read_bytes().split()
-    classes = {
-        b"ILSVRC2012_val_%08d.JPEG" % (i + 1): wordnet_id for i, wordnet_id in enumerate(ids)
-    }
-    return np.array([classes.get(path, path) for path in listing.paths])
+    def _is_unlabelled_test(self, name: str) -> bool:
+        """Competitions hand out their test images without labels."""
+        folder = self._root / name
+        is_flat_test = name.lower().startswith("test") and not self._has_classes(name)
+        return is_flat_test and any(find_images([folder]))

@@ -1,5 +1,6 @@
 """Finds the images in a folder, and remembers the answer for large ones."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,13 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int64, Shaped
+from jaxtyping import Bool, Int64, Shaped
 
 from cait_jax.data import cache
 from cait_jax.data.decoding import looks_like_image
 from cait_jax.errors import CaitError
 
-CACHE_FROM = 100_000  # files; a smaller folder is scanned in under a second
+logger = logging.getLogger(__name__)
+
+CACHE_FROM = 100_000  # files; a smaller folder is listed in about a second
+# File systems round their times, so a folder that has just changed could do so again unnoticed.
+SETTLED_NS = 2 * 10**9
+_UNSETTLED = -2
 
 # A file with one of these endings is meant to be an image, and is reported if it is not.
 _SUFFIXES = (
@@ -31,6 +37,9 @@ class Listing(NamedTuple):
 
     paths: Shaped[np.ndarray, " images"]  # bytes, relative to the folder, sorted
     sizes: Int64[np.ndarray, " images"]
+
+    def select(self, chosen: Bool[np.ndarray, " images"]) -> "Listing":
+        return Listing(self.paths[chosen], self.sizes[chosen])
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
@@ -54,19 +63,25 @@ def list_images(folder: Path) -> Listing:
     key = ("listing", root, _SUFFIXES, sorted(_CLUTTER))
     # Adding, removing or renaming a file changes the time of the folder that holds it.
     known = cache.load(key)
-    if known and [_modified(f) for f in known["folders"]] == known["times"].tolist():
+    if known and [_changed(f) for f in known["folders"]] == known["times"].tolist():
         return Listing(known["paths"], known["sizes"])
 
-    started = time.time_ns()
     times: dict[str, int] = {}
-    files = list(_walk(root, on_folder=lambda path: times.update({path: _modified(path)})))
-    paths = np.array([os.fsencode(file[len(root) :]) for file in files], dtype=bytes)
-    sizes = np.array([_size(file) for file in files], np.int64)
-    order = np.argsort(paths, kind="stable")
-    listing = Listing(paths[order], sizes[order])
 
-    # File systems round their times, so a folder changed just now could change again unnoticed.
-    if len(files) >= CACHE_FROM and max(times.values()) < started - 2e9:
+    def note_time(path: str) -> None:
+        changed = _changed(path)
+        times[path] = changed if time.time_ns() - changed > SETTLED_NS else _UNSETTLED
+
+    names, sizes = [], []
+    for file in _walk(root, note_time):
+        names.append(os.fsencode(file[len(root) :]))
+        sizes.append(_size(file))
+        if len(names) == CACHE_FROM:
+            logger.info("Listing the images in %s. Later runs will start faster.", folder)
+    paths = np.array(names, bytes)
+    order = np.argsort(paths, kind="stable")
+    listing = Listing(paths[order], np.array(sizes, np.int64)[order])
+    if len(names) >= CACHE_FROM:
         folders, stamps = np.array(list(times)), np.array(list(times.values()))
         cache.store(key, folders=folders, times=stamps, **listing._asdict())
     return listing
@@ -100,8 +115,9 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def _modified(folder: str) -> int:
-    return os.stat(folder).st_mtime_ns if os.path.isdir(folder) else -1
+def _changed(folder: str) -> int:
+    """Not the modification time, which archives and copying tools set as they please."""
+    return os.stat(folder).st_ctime_ns if os.path.isdir(folder) else -1
 
 
 def _size(file: str) -> int:

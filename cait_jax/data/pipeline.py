@@ -36,9 +36,13 @@ def prefetched(
         .batch(len(pieces), batch_fn=_join)
     )
     batches = iter(grain.experimental.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=2))
-    with contextlib.closing(batches):
+    try:
         batches.start_prefetch()
         yield batches
+    finally:
+        batches.close()
+        # Grain closes it again when it is collected, which prints an error if Python is exiting.
+        batches.close = lambda: None
 
 
 def cut(rows: range, image_size: int, multiple: int = 1) -> list[range]:

@@ -51,9 +51,12 @@ class Preprocessing:
         """Resizes the short side and takes the centre, pixel for pixel as timm does."""
         size = self.image_size
         short = math.floor(size / self.crop_ratio)
-        is_pixels = isinstance(image, np.ndarray) and image.dtype == np.uint8
-        if is_pixels and short == size and np.shape(image) == (size, size, 3):  # type: ignore[arg-type]
-            return np.asarray(image)
+        if (
+            isinstance(image, np.ndarray)
+            and (image.dtype, image.shape) == (np.uint8, (size, size, 3))
+            and short == size
+        ):
+            return image
 
         picture = decode(image, exif=self.exif)
         width, height = (int(short * side / min(picture.size)) for side in picture.size)

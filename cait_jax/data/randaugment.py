@@ -13,6 +13,7 @@ Pixels: TypeAlias = UInt8[np.ndarray, "height width 3"]
 Colour: TypeAlias = Sequence[int]
 
 _LEVELS = np.arange(256)
+_ROUND_DOWN = -0.499  # OpenCV rounds to the nearest level, Pillow truncates.
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 # Each takes an image, a strength u in [-1, 1] whose sign is a fair coin, and a colour for gaps.
@@ -22,7 +23,7 @@ OPS: dict[str, Callable[[Pixels, float, Colour], Pixels]] = {
     "Invert": lambda x, u, fill: ~x,
     "Posterize": lambda x, u, fill: x & (0xF0 << int(4 * abs(u)) & 0xFF),
     "Solarize": lambda x, u, fill: _look_up(
-        x, np.where(256 - int(256 * abs(u)) > _LEVELS, _LEVELS, 255 - _LEVELS)
+        x, np.where(_LEVELS + int(256 * abs(u)) < 256, _LEVELS, 255 - _LEVELS)
     ),
     "SolarizeAdd": lambda x, u, fill: _look_up(x, _LEVELS + int(110 * abs(u)) * (_LEVELS < 128)),
     "Color": lambda x, u, fill: _enhance(x, cv2.cvtColor(_grey(x), cv2.COLOR_GRAY2RGB), u),
@@ -79,8 +80,8 @@ def _smoothed(image: Pixels) -> Pixels:
 
 
 def _enhance(image: Pixels, plain: Pixels, u: float) -> Pixels:
-    """Moves away from a plain version of the image, or towards it. The offset rounds down."""
-    return cv2.addWeighted(image, 1 + 0.9 * u, plain, -0.9 * u, -0.499)
+    """Moves away from a plain version of the image, or towards it."""
+    return cv2.addWeighted(image, 1 + 0.9 * u, plain, -0.9 * u, _ROUND_DOWN)
 
 
 def _enhance_from_level(image: Pixels, level: int, u: float) -> Pixels:
@@ -100,15 +101,12 @@ def _warp(image: Pixels, to_source: Real[np.ndarray, "2 3"], fill: Colour) -> Pi
     warped = cv2.warpAffine(
         image, to_source, size, flags=cv2.INTER_CUBIC | inverse, borderMode=cv2.BORDER_REPLICATE
     )
+    blank = np.zeros((height, width), np.uint8)
     gaps = cv2.warpAffine(
-        np.zeros((height, width), np.uint8),
-        *(to_source, size),
-        flags=cv2.INTER_NEAREST | inverse,
-        borderValue=(1,),
+        blank, to_source, size, flags=cv2.INTER_NEAREST | inverse, borderValue=(1,)
     )
-    return cv2.copyTo(
-        np.tile(np.array(fill * width, np.uint8).reshape(1, width, 3), (height, 1, 1)), gaps, warped
-    )
+    backdrop = cv2.repeat(np.array([[fill]], np.uint8), height, width)
+    return cv2.copyTo(backdrop, gaps, warped)
 
 
 def _translate(image: Pixels, share: float, axis: int, fill: Colour) -> Pixels:
@@ -116,12 +114,17 @@ def _translate(image: Pixels, share: float, axis: int, fill: Colour) -> Pixels:
     length = image.shape[axis]
     shift = share * length
     whole = math.floor(shift + 0.5)
+    # Pillow's cubic for transforms (a = -1), at the five pixels around the source position.
     distance = abs(np.arange(-2, 3) - (shift - whole)).clip(max=2)
     taps = np.where(
         distance < 1, distance**3 - 2 * distance**2 + 1, (1 - distance) * (2 - distance) ** 2
     )
     moved = cv2.filter2D(
-        image, -1, np.expand_dims(taps, 1 - axis), delta=-0.499, borderType=cv2.BORDER_REPLICATE
+        image,
+        -1,
+        np.expand_dims(taps, 1 - axis),
+        delta=_ROUND_DOWN,
+        borderType=cv2.BORDER_REPLICATE,
     )
     before, after = max(-whole, 0), max(whole, 0)
     if axis == 0:

@@ -60,7 +60,8 @@ def _open_source(config: DataConfig) -> Source:
         from cait_jax.data.tfds import TfdsSource  # importing TFDS takes a second
 
         return TfdsSource(config.source.removeprefix("tfds:"), config.data_dir)
-    return FolderSource(config.source)
+    named = config.train_split is not None or config.eval_split not in (None, HOLDOUT)
+    return FolderSource(config.source, splits_named=named)
 
 
 def _train_name(source: Source, config: DataConfig) -> str:

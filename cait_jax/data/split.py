@@ -89,5 +89,6 @@ def digest(*parts: object) -> str:
     """A short hash of arrays and plain values."""
     state = hashlib.sha256()
     for part in parts:
-        state.update(part.tobytes() if isinstance(part, np.ndarray) else ascii(part).encode())
+        value = part.tobytes() if isinstance(part, np.ndarray) else part
+        state.update(value if isinstance(value, bytes) else ascii(value).encode())
     return state.hexdigest()[:16]

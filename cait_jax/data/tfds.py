@@ -11,7 +11,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 from cait_jax.data.class_names import readable
 from cait_jax.data.split import Example, Source, Split, digest
-from cait_jax.data.tfds_files import find_or_prepare
+from cait_jax.data.tfds_files import check_shards, find_or_prepare
 from cait_jax.data.tfrecord import TFRecordSource
 from cait_jax.errors import CaitError
 
@@ -29,19 +29,27 @@ class TfdsSplit(Split):
         self._label_key = _feature(info, tfds.features.ClassLabel, "label")
         self.class_names = readable(info.features[self._label_key].names)
         parts = _file_instructions(info, split)
-        self._size = sum(part.num_examples for part in parts)
+        self._size = sum(part.take for part in parts)
         if not self._size:
             raise CaitError(f"{self._name} is empty. Choose another split.")
+        check_shards(info.data_dir, [part.filename for part in parts])
         self._records = _READERS[info.file_format or tfds.core.FileFormat.TFRECORD](parts)
         # Also proves, before anything is compiled, that the split can be read and has labels.
         glimpses = self.read(range(0, self._size, self._size // _RECORDS_SAMPLED + 1))
-        self.fingerprint = digest(info.full_name, self._size, [e[1:] for e in glimpses])
+        layout = [(part.skip, part.take) for part in parts]
+        labels, images = [e.label for e in glimpses], [e.image for e in glimpses]
+        self.fingerprint = digest(info.full_name, layout, labels, *images)
 
     def __len__(self) -> int:
         return self._size
 
     def read(self, indices: Sequence[int]) -> list[Example]:
-        records = self._records.__getitems__(indices) if indices else []
+        try:
+            records = self._records.__getitems__(indices) if indices else []
+        except (OSError, RuntimeError) as error:
+            raise CaitError(
+                f"Cannot read {self._name}: {error}. Check the storage, or copy the files again."
+            ) from error
         return [self._parse(i, record) for i, record in zip(indices, records, strict=True)]
 
     def _parse(self, index: int, record: bytes) -> Example:
@@ -84,8 +92,7 @@ class TfdsSource(Source):
     def overlap(self, first: str, second: str) -> bool:
         parts = (_file_instructions(self._info, split) for split in (first, second))
         return any(
-            a.filename == b.filename
-            and max(a.skip, b.skip) < min(a.skip + a.num_examples, b.skip + b.num_examples)
+            a.filename == b.filename and max(a.skip, b.skip) < min(a.skip + a.take, b.skip + b.take)
             for a, b in itertools.product(*parts)
         )
 

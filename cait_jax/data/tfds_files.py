@@ -1,12 +1,15 @@
 """Finds a prepared TFDS dataset, and prepares a missing one if the `prepare` extra is installed."""
 
-import importlib.util
 import logging
 import os
+import resource
 import subprocess
 import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
 
 import tensorflow_datasets as tfds
+from etils import epath
 from tensorflow_datasets.core.read_only_builder import builder_from_files
 
 from cait_jax.errors import CaitError
@@ -38,16 +41,31 @@ def find_or_prepare(dataset: str, data_dir: str | None) -> tfds.core.DatasetBuil
             f"  pip install 'cait-jax[prepare]'\n  python {' '.join(command)}\n"
             f"An extracted ImageNet works as it is: --config.data.source=FOLDER.\n{_TRY_INSTEAD}"
         )
-    if importlib.util.find_spec("tensorflow") is None:
+    if find_spec("tensorflow") is None:
         raise CaitError(
             f"{missing} Check the name, or run `pip install 'cait-jax[prepare]'` to have it "
             f"downloaded. {_TRY_INSTEAD}"
         )
     logger.warning("%s Downloading and preparing it.", missing)
     # In its own process, so that TensorFlow never shares memory or a GPU with training.
-    if subprocess.run([sys.executable, *command], check=False).returncode:
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if subprocess.run([sys.executable, *command], env=env, check=False).returncode:
         raise CaitError(f"Preparing tfds:{dataset} failed; the reason is above. {_TRY_INSTEAD}")
     return builder_from_files(dataset, data_dir=data_dir)
+
+
+def check_shards(folder: str, shards: Sequence[str]) -> None:
+    """Makes sure that a split's files exist, and that they can all be open at once."""
+    present = {path.name for path in epath.Path(folder).iterdir()}
+    for shard in shards:
+        if os.path.basename(shard) not in present:
+            raise CaitError(f"{shard} is missing. Copy or prepare the dataset again.")
+    # ArrayRecord keeps every shard open. ImageNet has 1,024, which is also Linux's usual limit.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (needed := 2 * len(shards) + 512):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)
+        )
 
 
 def _prepare(dataset: str, data_dir: str) -> None:

@@ -28,6 +28,8 @@ class TFRecordSource:
         # fsspec is what epath uses for gs://, and unlike epath it can fetch a range of bytes.
         self._storage, _ = fsspec.url_to_fs(instructions[0].filename)
         self._files = [part.filename for part in instructions]
+        if sum(part.take for part in instructions) > 100_000:
+            logger.info("Indexing TFRecord files. The first time, this reads all of them.")
         with ThreadPoolExecutor(32) as pool:
             bounds = list(pool.map(self._bounds, instructions))
         self._shards = np.repeat(
@@ -56,7 +58,7 @@ class TFRecordSource:
             cache.store(key, offsets=offsets)
         if offsets[-1] != size or len(offsets) - 1 != part.examples_in_shard:
             raise CaitError(f"{part.filename} is damaged or incomplete. Copy or prepare it again.")
-        return offsets[part.skip : part.skip + part.num_examples + 1]
+        return offsets[part.skip : part.skip + part.take + 1]
 
     def _scan(self, filename: str, size: int) -> Int64[np.ndarray, " records+1"]:
         offsets = [0]

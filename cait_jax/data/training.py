@@ -33,7 +33,7 @@ def train_batches(
     number of processes; 0 uses threads, and None chooses.
     """
     # These import OpenCV, which prediction does without.
-    from cait_jax.data.augmenting import SMALL, Augmenter
+    from cait_jax.data.augmenting import SMALL, Augmenter, without_opencv_threads
     from cait_jax.data.train_loader import TrainLoader
 
     own_rows, size, cores = range(batch_size)[rows], preprocessing.image_size, usable_cores()
@@ -46,6 +46,7 @@ def train_batches(
     load: Callable[[Piece], tuple[TrainBatch, Broken]]
     load = TrainLoader(split, Augmenter(preprocessing, augmentation), batch_size, seed)
     with (
+        without_opencv_threads(),
         in_processes(load, workers) if workers else contextlib.nullcontext(load) as load,
         prefetched(load, range(start_step, _LAST_STEP), pieces, threads) as batches,
     ):

@@ -95,6 +95,7 @@ def serve() -> None:
         function = pickle.load(sys.stdin.buffer)
         while True:
             request = pickle.load(sys.stdin.buffer)
+            answer: tuple[Any, Exception | None]
             try:
                 answer = function(request), None
             except Exception as error:
