@@ -2,9 +2,9 @@
 
     python experiments/benchmark_input.py PHOTOS [--megapixels 12] [--cores 1]
 
-Needs timm. The two sides take turns, and the table gives medians. Each makes uint8 batches with the
-paper's recipe; "timm, float" also normalises and erases on the host, as DeiT's training script does,
-where "timm, uint8" and this project leave that to the accelerator.
+Needs timm. The sides take turns, and the table gives medians. Each makes batches with the paper's
+recipe. "timm, float" also normalises and erases on the host, as DeiT's training script does;
+"timm, uint8" and this project leave that to the accelerator.
 """
 
 import argparse

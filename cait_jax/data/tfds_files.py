@@ -60,9 +60,10 @@ def check_shards(folder: str, shards: Sequence[str]) -> None:
     for shard in shards:
         if os.path.basename(shard) not in present:
             raise CaitError(f"{shard} is missing. Copy or prepare the dataset again.")
-    # ArrayRecord keeps every shard open. ImageNet has 1,024, which is also Linux's usual limit.
+    # ArrayRecord keeps every shard open, and one in a bucket takes about eight descriptors.
+    # ImageNet has 1,024 shards, which is also Linux's usual limit.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (needed := 2 * len(shards) + 512):
+    if 0 <= soft < (needed := 12 * len(shards) + 512):
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)
         )

@@ -62,7 +62,8 @@ class TFRecordSource:
 
     def _scan(self, filename: str, size: int) -> Int64[np.ndarray, " records+1"]:
         offsets = [0]
-        with self._storage.open(filename, "rb") as file:
+        # From a bucket, streaming a file is far quicker than a request for each record's length.
+        with self._storage.open(filename, "rb", block_size=2**23, cache_type="readahead") as file:
             while offsets[-1] < size:
                 file.seek(offsets[-1])
                 length = min(int.from_bytes(file.read(8), "little"), size)

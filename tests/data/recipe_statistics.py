@@ -49,7 +49,7 @@ def describe_masks(name, masks):
     }
 
 
-def record(count=20_000):
+def record(path, count=20_000):
     import timm.data
     import torch
     from timm.data.random_erasing import RandomErasing
@@ -82,8 +82,8 @@ def record(count=20_000):
         points = np.unique((np.quantile(values, QUANTILES) + 2e-4).round(4).astype(float))
         shares = [[round(p, 4), round(float((values <= p).mean()), 4)] for p in points.tolist()]
         lines.append(f"{json.dumps(name)}: {json.dumps(shares)}")
-    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    record()
+    record(RECORD)

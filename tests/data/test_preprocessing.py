@@ -80,8 +80,8 @@ def test_impossible_settings_are_named(make, named):
 
 def test_importing_is_light():
     script = """
-import sys, cait_jax.data, jax._src.xla_bridge as bridge
-heavy = {"tensorflow", "tensorflow_datasets", "torch", "matplotlib", "grain", "cv2"}
-print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())
+import sys, cait_jax.data
+heavy = {"jax", "tensorflow", "tensorflow_datasets", "torch", "matplotlib", "grain", "cv2"}
+print(sorted(heavy & set(sys.modules)))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] False\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -159,7 +159,7 @@ def test_there_may_be_more_shards_than_the_limit_on_open_files(tmp_path):
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
         tfds_files.check_shards(str(tmp_path), ["shard"] * 1024)
-        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(2048, limits[1])
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(9 * 1024, limits[1])
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -102,12 +102,10 @@ def test_a_host_reads_its_own_images_once_and_starts_on_entry():
         while not split.reads:
             time.sleep(0.01)
         batch = next(batches)
-    own = {i for s in range(20) for i in batch_indices(10**5, **STREAM, step=s)[60:].tolist()}
+    steps = [batch_indices(10**5, batch_size=120, repeats=3, seed=0, step=s) for s in range(20)]
+    own = {index for indices in steps for index in indices[60:].tolist()}
     assert set(batch.indices) <= set(split.reads) <= own
     assert set(split.reads.values()) == {1}
-
-
-STREAM = {"batch_size": 120, "repeats": 3, "seed": 0}
 
 
 def test_a_broken_image_is_named_once_and_replaced_with_its_label(take, caplog):
