@@ -18,15 +18,15 @@ class Block(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
-        config, scheme = self.config, self.config.scheme
+        config = self.config
         self.norm_1 = Norm(config.norm, config.dtype)
         self.norm_2 = Norm(config.norm, config.dtype)
         self.mlp = Mlp(config)
 
-        start = config.gamma_start if scheme.start is None else scheme.start
-        shape = (config.width,) if scheme.weight_per == "channel" else ()
+        start = nn.initializers.constant(config.gamma_start)
+        shape = (config.width,) if config.scheme.weight_per == "channel" else ()
         names = gamma_names(config)
-        gammas = {n: self.param(n, nn.initializers.constant(start), shape) for n in set(names)}
+        gammas = {name: self.param(name, start, shape) for name in dict.fromkeys(names)}
         self.gamma_1, self.gamma_2 = [gammas[name] for name in names] or (None, None)
 
     def add(self, x: Tokens, gamma: Array | None, branch: Tokens, keep: Array | None) -> Tokens:

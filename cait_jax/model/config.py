@@ -11,6 +11,7 @@ from cait_jax.ops.attention import IMPLEMENTATIONS
 from cait_jax.ops.precision import PRECISIONS, operand_dtype
 
 MAX_PATCHES = 128 * 128
+RUNTIME_SETTINGS = ("precision", "attention", "remat")
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ class ModelConfig:
 
     @property
     def gamma_start(self) -> float:
-        """LayerScale's first value: the deeper the network, the smaller."""
+        """γ's first value. LayerScale's is smaller the deeper the network."""
+        if self.scheme.start is not None:
+            return self.scheme.start
         if self.layerscale_init is not None:
             return self.layerscale_init
         return 0.1 if self.depth <= 18 else 1e-5 if self.depth <= 24 else 1e-6
@@ -130,6 +133,15 @@ class ModelConfig:
     def is_vit(self) -> bool:
         """Whether the class token is there from the first block on."""
         return self.class_token == "insert" and self.class_token_layer == 0
+
+    def summary(self) -> str:
+        residual = self.residual
+        if self.scheme.weight_per:
+            residual += f" from {self.gamma_start:g}"
+        return (
+            f"depth {self.depth}, width {self.width}, {self.heads} heads, "
+            f"{self.image_size} px in patches of {self.patch_size}, residual {residual}"
+        )
 
 
 def vit(**settings: object) -> ModelConfig:

@@ -4,14 +4,18 @@ They are differentiable, so training uses them too: the optimizer sees the paper
 while the blocks run on the folded ones.
 """
 
+import functools
 from dataclasses import replace
+from typing import cast
 
+import jax
 import jax.numpy as jnp
-from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float, Key
 
 from cait_jax.model.blocks import gamma_names
 from cait_jax.model.config import ModelConfig
-from cait_jax.model.parameters import Params
+from cait_jax.model.network import CaiT, Outputs
+from cait_jax.model.parameters import Params, flatten, unflatten
 
 # The layers that read each norm of a block.
 _READERS = {
@@ -22,7 +26,7 @@ _READERS = {
 
 def fold_gammas(config: ModelConfig, params: Params) -> tuple[ModelConfig, Params]:
     """γ ⊙ (xW + b) = x(Wγ) + bγ: an equal model whose branches have no weights."""
-    flat = flatten_dict(params, sep="/")
+    flat = flatten(params)
     for path in [path for path in flat if path.endswith("/input_bias")]:  # Fixup's scalars
         layer = path.removesuffix("/input_bias")
         shift = flat.pop(path)[..., None] * flat[f"{layer}/kernel"].sum(axis=-2)
@@ -33,14 +37,14 @@ def fold_gammas(config: ModelConfig, params: Params) -> tuple[ModelConfig, Param
             flat[f"{stack}/{layer}/kernel"] = flat[f"{stack}/{layer}/kernel"] * gamma[:, None]
             flat[f"{stack}/{layer}/bias"] = flat[f"{stack}/{layer}/bias"] * gamma
             flat.pop(f"{stack}/{name}", None)
-    return replace(config, residual="none"), unflatten_dict(flat, sep="/")
+    return replace(config, residual="none"), unflatten(flat)
 
 
 def fold_norms(config: ModelConfig, params: Params) -> tuple[ModelConfig, Params]:
     """(x ⊙ s + t)W + b = x(sW) + (tW + b): an equal model whose block norms have no parameters."""
     if config.norm != "layer_norm":
         return config, params
-    flat = flatten_dict(params, sep="/")
+    flat = flatten(params)
     for stack in config.stacks:
         for norm, readers in _READERS.items():
             scale, shift = flat.pop(f"{stack}/{norm}/scale"), flat.pop(f"{stack}/{norm}/bias")
@@ -50,22 +54,38 @@ def fold_norms(config: ModelConfig, params: Params) -> tuple[ModelConfig, Params
                     flat[f"{layer}/bias"] = flat[f"{layer}/bias"] + jnp.einsum(
                         "bi,bio->bo", shift, kernel, precision="highest"
                     )
-    return replace(config, norm="folded"), unflatten_dict(flat, sep="/")
+    return replace(config, norm="folded"), unflatten(flat)
 
 
-def fast_config(config: ModelConfig) -> ModelConfig:
-    """The architecture that `fast_params` belong to."""
+def folded_config(config: ModelConfig) -> ModelConfig:
+    """The architecture that `fold` makes parameters for."""
     return replace(config, residual="none", norm="none" if config.norm == "none" else "folded")
 
 
+def fold(config: ModelConfig, params: Params) -> Params:
+    return fold_norms(*fold_gammas(config, params))[1]
+
+
+def cast_matrices(config: ModelConfig, params: Params) -> Params:
+    """Casts the blocks' matrices once, so that no loop does it at each use."""
+    flat = flatten(params)
+    for path, value in flat.items():
+        if path.split("/")[0] in config.stacks and path.endswith("/kernel"):
+            flat[path] = value.astype(config.dtype)
+    return unflatten(flat)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def fast_params(config: ModelConfig, params: Params) -> Params:
-    """Everything folded, and the blocks' matrices cast once and not at each use."""
-    _, params = fold_norms(*fold_gammas(config, params))
-    return unflatten_dict(
-        {
-            path: value.astype(config.dtype)
-            if path[0] in config.stacks and path[-1] == "kernel"
-            else value
-            for path, value in flatten_dict(params).items()
-        }
-    )
+    """What `fast_forward` runs on."""
+    return cast_matrices(config, fold(config, params))
+
+
+def fast_forward(
+    config: ModelConfig,
+    params: Params,
+    images: Float[Array, "batch size size 3"],
+    drop_keys: Key[Array, " batch"] | None = None,
+) -> Outputs:
+    """The function of `CaiT(config)`, from its `fast_params`."""
+    return cast(Outputs, CaiT(folded_config(config)).apply({"params": params}, images, drop_keys))

@@ -11,6 +11,8 @@ from cait_jax.model.blocks import Block, ClassAttentionBlock, SelfAttentionBlock
 from cait_jax.model.config import ModelConfig
 from cait_jax.model.layers import Linear, Norm, PatchEmbedding, normal
 
+HEADS = ("head", "distillation_head")
+
 
 class Outputs(NamedTuple):
     """There are two readouts with a distillation token, the class token's first; otherwise one."""
@@ -61,9 +63,8 @@ class CaiT(nn.Module):
             tokens = jnp.concatenate([patches.mean(axis=1, keepdims=True), tokens], axis=1)
 
         float32 = jnp.dtype("float32")
-        features = Norm("none" if config.norm == "none" else "layer_norm", float32, name="norm")(
-            tokens
-        )
+        norm = Norm("none" if config.norm == "none" else "layer_norm", float32, name="norm")
+        features = norm(tokens)
         logits = [
             Linear(config, config.num_classes, ("head",), float32, name=name)(feature)
             for name, feature in zip(HEADS, jnp.unstack(features, axis=1), strict=False)
@@ -107,6 +108,3 @@ class CaiT(nn.Module):
         draw = jax.vmap(lambda key: jax.random.bernoulli(key, survival, (config.depth, 2)), 0, -1)
         early, late = jnp.split(draw(keys) / survival, [config.stacks["blocks"]])
         return {"blocks": early, "late_blocks": late}
-
-
-HEADS = ("head", "distillation_head")

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jaxtyping import PRNGKeyArray
 
 from cait_jax.model.config import ModelConfig
@@ -28,3 +29,12 @@ def param_shapes(config: ModelConfig) -> Params:
 
 def count_params(params: Params) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
+
+
+def flatten(params: Params) -> dict[str, Any]:
+    """The leaves by path, such as `blocks/mlp/hidden/kernel`."""
+    return traverse_util.flatten_dict(params, sep="/")
+
+
+def unflatten(flat: dict[str, Any]) -> Params:
+    return traverse_util.unflatten_dict(flat, sep="/")

@@ -27,8 +27,27 @@ def linear(
 ) -> Float[Array, "*leading outputs"]:
     """`x @ kernel + bias`, with operands and result in `dtype`."""
     rows = x.astype(dtype).reshape(-1, x.shape[-1])
-    y = jnp.dot(rows, kernel.astype(dtype), precision=product_precision(dtype))
-    return (y + bias.astype(dtype)[None]).reshape(*x.shape[:-1], -1)
+    return _affine(rows, kernel.astype(dtype), bias).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _affine(x: Array, kernel: Array, bias: Array) -> Array:
+    y = _product(x, kernel, (1, 0))
+    return y + bias.astype(y.dtype)[None]
+
+
+def _affine_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array, Array]:
+    x, kernel = saved
+    return _product(dy, kernel, (1, 1)), _product(x, dy, (0, 0)), dy.sum(axis=0, dtype=jnp.float32)
+
+
+_affine.defvjp(lambda x, kernel, bias: (_affine(x, kernel, bias), (x, kernel)), _affine_backward)
+
+
+def _product(a: Array, b: Array, contracted: tuple[int, int]) -> Array:
+    """Autodiff would spell these with transposes, which halve a CPU's bfloat16 rate."""
+    axes = (contracted[:1], contracted[1:]), ((), ())
+    return jax.lax.dot_general(a, b, axes, precision=product_precision(a.dtype))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

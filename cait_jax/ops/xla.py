@@ -1,20 +1,65 @@
-"""Talking-heads attention in plain XLA operations."""
+"""Talking-heads attention in plain XLA operations, for any device.
+
+Heads lead the attention tensor, so that each mixing is one small matrix product with no transpose.
+The tensor is recomputed in the backward pass and never stored.
+"""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from cait_jax.ops.mixing import HeadMixing
+from cait_jax.ops.precision import product_precision
+
+Scores = Float[Array, "heads batch queries keys"]
 
 
 def attend(
     qkv: Float[Array, "batch tokens 3 heads channels"], mixing: HeadMixing
 ) -> Float[Array, "batch tokens heads channels"]:
-    """Computes in float32 and returns the type of `qkv`."""
-    q, k, v = jnp.unstack(qkv.astype(jnp.float32), axis=2)
-    with jax.default_matmul_precision("highest"):
-        logits = jnp.einsum("bqhc,bkhc->bqkh", q, k) * q.shape[-1] ** -0.5
-        logits = logits @ mixing.logits_kernel + mixing.logits_bias[None, None, None]
-        weights = jax.nn.softmax(logits, axis=2)
-        weights = weights @ mixing.weights_kernel + mixing.weights_bias[None, None, None]
-        return jnp.einsum("bqkh,bkhc->bqhc", weights, v).astype(qkv.dtype)
+    return jax.lax.platform_dependent(qkv, mixing, cpu=_on_cpu, default=jax.checkpoint(_attend))
+
+
+def _on_cpu(qkv: Array, mixing: HeadMixing) -> Array:
+    """Large images go one by one to stay in cache, where float32 costs less than converting."""
+
+    def in_float32(qkv: Array) -> Array:
+        return _attend(qkv.astype(jnp.float32), mixing).astype(qkv.dtype)
+
+    tokens = qkv.shape[1]
+    if tokens <= 100:
+        return in_float32(qkv)
+    return jax.lax.map(jax.checkpoint(in_float32, prevent_cse=False), qkv[:, None])[:, 0]
+
+
+def _attend(
+    qkv: Float[Array, "batch tokens 3 heads channels"], mixing: HeadMixing
+) -> Float[Array, "batch tokens heads channels"]:
+    q, k, v = jnp.unstack(qkv.transpose(2, 3, 0, 1, 4))
+    product = functools.partial(jnp.einsum, precision=product_precision(qkv.dtype))
+    # The first bias cancels in the softmax, and the second adds a multiple of the sum of values.
+    logits = _mix(product("hbqc,hbkc->hbqk", q, k), mixing.logits_kernel * q.shape[-1] ** -0.5)
+    weights = jax.nn.softmax(logits.astype(jnp.float32)).astype(qkv.dtype)
+    y = product("hbqk,hbkc->hbqc", _mix(weights, mixing.weights_kernel), v)
+    total = v.sum(axis=2, keepdims=True, dtype=jnp.float32)
+    y = y + mixing.weights_bias[:, None, None, None] * total
+    return y.astype(qkv.dtype).transpose(1, 2, 0, 3)
+
+
+@jax.custom_vjp
+def _mix(x: Scores, kernel: Float[Array, "heads heads"]) -> Scores:
+    precision = product_precision(x.dtype)
+    y = jnp.dot(kernel.T.astype(x.dtype), x.reshape(len(x), -1), precision=precision)
+    return y.reshape(x.shape)
+
+
+def _mix_backward(saved: tuple[Scores, Array], dy: Scores) -> tuple[Scores, Array]:
+    x, kernel = saved
+    # As a matrix product with so small a result, this would be four times slower.
+    pairs = x.reshape(len(x), 1, -1).astype(jnp.float32) * dy.reshape(1, len(x), -1)
+    return _mix(dy, kernel.T), pairs.sum(axis=-1)
+
+
+_mix.defvjp(lambda x, kernel: (_mix(x, kernel), (x, kernel)), _mix_backward)
