@@ -1,0 +1,96 @@
+"""Process-wide set-up: logging, the compilation cache, and joining the other hosts."""
+
+import argparse
+import glob
+import importlib.util
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+
+import jax
+from tqdm.contrib import DummyTqdmFile
+
+from cait_jax.errors import require
+
+
+def configure_process() -> None:
+    handler = logging.StreamHandler(DummyTqdmFile(sys.stderr))  # Prints above a progress bar.
+    handler.setFormatter(logging.Formatter("%(message)s"))
+    ours = logging.getLogger("cait_jax")
+    ours.handlers, ours.propagate = [handler], False
+    ours.setLevel(logging.INFO)
+    # What goes wrong in these reaches the user as an error of ours.
+    for library in ("absl", "huggingface_hub"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(cache / "cait-jax" / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def simulate_devices(count: int) -> None:
+    require(1 <= count <= 4096, f"--dry_run is {count}; give a number of devices from 1 to 4096.")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", count)
+
+
+def join_hosts(arguments: argparse.Namespace) -> None:
+    """Joins the other processes, if the flags or the environment say that there are any."""
+    address, count = arguments.coordinator_address, arguments.num_processes
+    flags = (address, count, arguments.process_id)
+    if flags == (None, None, None):
+        if not (_under_slurm() or _on_tpu_pod()):
+            return
+        options = {}
+    else:
+        require(
+            None not in flags and ":" in address and 0 <= arguments.process_id < count,
+            "Several hosts need --coordinator_address=HOST:PORT, --num_processes=N and "
+            "--process_id, from 0 to N - 1, all three.",
+        )
+        options = {"cluster_detection_method": "deactivate"}
+        if address.startswith(("localhost:", "127.", "[::1]:")):  # Else it listens everywhere.
+            options["coordinator_bind_address"] = address
+
+    # When its own time runs out, JAX aborts the process with a stack trace.
+    seconds = arguments.startup_timeout
+    message = (
+        f"Error: not every host joined within {seconds} s. Start the same command on each, check "
+        "that all can reach the coordinator, or raise --startup_timeout."
+    )
+    watchdog = threading.Timer(seconds, _abort, (message, 1))
+    watchdog.start()
+    try:
+        jax.distributed.initialize(*flags, initialization_timeout=seconds + 60, **options)
+    finally:
+        watchdog.cancel()
+
+
+def leave(message: str, status: int) -> int:
+    """Prints the last word. One process of many must not wait at exit for those still running."""
+    if jax.distributed.is_initialized():
+        watchdog = threading.Timer(15, os._exit, (status,))
+        watchdog.daemon = True
+        watchdog.start()
+    print(message, file=sys.stderr, flush=True)
+    return status
+
+
+def _abort(message: str, status: int) -> None:
+    print(message, file=sys.stderr, flush=True)
+    os._exit(status)
+
+
+def _under_slurm() -> bool:
+    """Only `srun` sets the step's variables; a batch script alone is one process."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+
+
+def _on_tpu_pod() -> bool:
+    """A TPU VM learns of its fellows from its own metadata, unless the environment lists them."""
+    chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
+    is_tpu = bool(chips) and importlib.util.find_spec("libtpu") is not None
+    return is_tpu and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ",")

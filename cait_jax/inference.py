@@ -1,0 +1,57 @@
+"""Running a network on any number of images with a handful of compiled shapes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Shaped
+
+from cait_jax.compilation import tuned_jit
+from cait_jax.model.config import ModelConfig
+from cait_jax.model.cost import inference_batch_size
+from cait_jax.model.parameters import Params
+
+Readout = Callable[[ModelConfig, Params, Array], Array]
+
+
+def run(
+    readout: Readout,
+    config: ModelConfig,
+    params: Params,
+    images: Shaped[Array | np.ndarray, "batch size size 3"],
+) -> Shaped[Array, "batch ..."]:
+    """`readout(config, params, images)`, in chunks that fit, each padded to a power of two."""
+    if not _is_outermost() or is_traced((params, images)):
+        return _nested(readout)(config, params, images)
+    most, results = inference_batch_size(config), []
+    for start in range(0, len(images), most):
+        chunk = images if len(images) <= most else images[start : start + most]
+        count = len(chunk)
+        if padding := (1 << (count - 1).bit_length()) - count:
+            pad = np.pad if isinstance(chunk, np.ndarray) else jnp.pad
+            chunk = pad(chunk, ((0, padding), (0, 0), (0, 0), (0, 0)))
+        result = _outermost(readout)(config, params, chunk)
+        results.append(result[:count] if padding else result)
+    return results[0] if len(results) == 1 else jnp.concatenate(results)
+
+
+@functools.cache
+def _outermost(readout: Readout) -> Readout:
+    return tuned_jit(readout, static_argnums=0)
+
+
+@functools.cache
+def _nested(readout: Readout) -> Readout:
+    return jax.jit(readout, static_argnums=0)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _is_outermost() -> bool:
+    """Under `jit`, even an operation on constants gives a tracer."""
+    return not is_traced(jax.device_put(np.int32(0)))

@@ -1,0 +1,1 @@
+"""Weights on disk: our format, timm's, and changes of resolution or head."""

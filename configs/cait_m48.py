@@ -1,0 +1,12 @@
+"""CaiT-M48 on ImageNet, by the paper's recipe."""
+
+from ml_collections import ConfigDict
+
+import cait_jax as cait
+
+
+def get_config() -> ConfigDict:
+    config = cait.imagenet_config("cait_m48")
+    config.model.depth = 48
+    config.model.layerscale_init = None  # Follows the depth: 1e-6 at 48.
+    return config
