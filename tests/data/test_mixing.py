@@ -1,5 +1,6 @@
 import functools
 import re
+import statistics
 
 import jax
 import numpy as np
@@ -64,6 +65,26 @@ def test_erasing_fills_the_box_with_unit_noise(batch):
     noise = np.asarray(images)[changed]
     assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.07)
     np.testing.assert_array_equal(targets, np.eye(CLASSES)[batch.labels])
+
+
+def test_a_partner_brings_its_erased_box_along(batch):
+    batch.erase_box[::2] = [1, 0, 5, 6]
+    erased, _ = finisher(mixup=0, cutmix=0)(batch, jax.random.key(0))
+    mixed, _ = finisher()(batch, jax.random.key(0))
+    np.testing.assert_allclose(mixed[1:8], 0.3 * erased[1:8] + 0.7 * erased[:7], atol=1e-6)
+
+
+def test_the_noise_is_normal_and_independent():
+    whole = data.TrainBatch.zeros(4, 128)
+    whole.erase_box[:] = [0, 0, 128, 128]
+    finish = jax.jit(finisher(mixup=0, cutmix=0))
+    noise = np.stack([finish(whole, jax.random.key(seed))[0] for seed in (0, 1)])
+    for point in np.linspace(-3, 3, 25):  # the Kolmogorov-Smirnov bound at the 0.1% level
+        share = statistics.NormalDist().cdf(point)
+        assert (noise < point).mean() == pytest.approx(share, abs=1.95 / np.sqrt(noise.size))
+    for axis in range(5):  # steps, rows, down, across and channels
+        correlation = (noise * np.roll(noise, 1, axis)).mean()
+        assert abs(correlation) < 5 / np.sqrt(noise.size)
 
 
 @pytest.mark.parametrize("mesh_shape", [(8, 1), (2, 4)])
