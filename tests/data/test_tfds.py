@@ -47,6 +47,7 @@ def prepared(request, tmp_path_factory, images):
         class Toy(tfds.core.GeneratorBasedBuilder):
             VERSION = tfds.core.Version("1.0.0")
             pkg_dir_path = epath.Path(__file__).parent
+            code_path = None  # To find it, TFDS needs a package that it does not declare.
 
             def _info(self):
                 label = tfds.features.ClassLabel(names=["n01443537", "n01440764"])
