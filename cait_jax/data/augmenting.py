@@ -1,9 +1,7 @@
 """The host's part of the recipe: crop, flip and RandAugment."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 from random import Random
 
 import cv2
@@ -56,15 +54,13 @@ class Augmenter:
         return image
 
 
-@contextlib.contextmanager
-def without_opencv_threads() -> Iterator[None]:
-    """Images are already augmented side by side, and OpenCV's own threads spin between calls."""
-    before = cv2.getNumThreads()
-    cv2.setNumThreads(0)
-    try:
-        yield
-    finally:
-        cv2.setNumThreads(before)
+def stop_opencv_threads() -> None:
+    """Images are already augmented side by side, and OpenCV's own threads spin between calls.
+
+    This is never undone: changing the number while any thread is inside OpenCV can crash it.
+    """
+    if cv2.getNumThreads() > 1:
+        cv2.setNumThreads(1)
 
 
 def _pad_and_crop(image: Pixels, rng: Random, padding: int) -> Pixels:

@@ -33,7 +33,7 @@ def train_batches(
     number of processes; 0 uses threads, and None chooses.
     """
     # These import OpenCV, which prediction does without.
-    from cait_jax.data.augmenting import SMALL, Augmenter, without_opencv_threads
+    from cait_jax.data.augmenting import SMALL, Augmenter, stop_opencv_threads
     from cait_jax.data.train_loader import TrainLoader
 
     own_rows, size, cores = range(batch_size)[rows], preprocessing.image_size, usable_cores()
@@ -42,11 +42,12 @@ def train_batches(
     # Tiny images spend their time in Python, where a second thread only gets in the way.
     threads = workers or (1 if size <= SMALL else min(cores, 2 * _FEW_CORES))
     pieces = cut(own_rows, size, multiple=2 * augmentation.repeats)
+    if not workers:
+        stop_opencv_threads()
 
     load: Callable[[Piece], tuple[TrainBatch, Broken]]
     load = TrainLoader(split, Augmenter(preprocessing, augmentation), batch_size, seed)
     with (
-        without_opencv_threads(),
         in_processes(load, workers) if workers else contextlib.nullcontext(load) as load,
         prefetched(load, range(start_step, _LAST_STEP), pieces, threads) as batches,
     ):

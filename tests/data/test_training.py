@@ -2,6 +2,7 @@ import collections
 import threading
 import time
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -129,6 +130,13 @@ def test_a_broken_image_is_named_once_and_replaced_with_its_label(take, caplog):
 def test_too_many_broken_images_stop_the_run(take, size, broken, message):
     with pytest.raises(CaitError, match=message):
         take(Spy(size, broken), 40, batch_size=64)
+
+
+def test_opencv_is_not_reconfigured_under_running_threads(sample, take, monkeypatch):
+    take(sample, 1, batch_size=8)
+    monkeypatch.delattr(cv2, "setNumThreads")
+    take(sample, 1, batch_size=8)
+    assert cv2.getNumThreads() == 1
 
 
 def test_no_thread_is_left_behind(sample, take):
