@@ -14,7 +14,7 @@ from cait_jax.model.config import ModelConfig
 from cait_jax.model.cost import inference_batch_size
 from cait_jax.model.parameters import Params
 
-Readout = Callable[[ModelConfig, Params, Array], Array]
+Readout = Callable[[ModelConfig, Params, Any], Array]
 
 
 def run(

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import jax
 from tqdm.contrib import DummyTqdmFile
@@ -24,6 +25,8 @@ def configure_process() -> None:
     # What goes wrong in these reaches the user as an error of ours.
     for library in ("absl", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
+
+    os.environ.setdefault("EPATH_USE_TF", "0")  # Else a gs:// path imports TensorFlow, if present.
 
     if jax.config.jax_compilation_cache_dir is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
@@ -44,7 +47,7 @@ def join_hosts(arguments: argparse.Namespace) -> None:
     if flags == (None, None, None):
         if not (_under_slurm() or _on_tpu_pod()):
             return
-        options = {}
+        options: dict[str, Any] = {}
     else:
         require(
             None not in flags and ":" in address and 0 <= arguments.process_id < count,

@@ -1,6 +1,9 @@
 """The paper's two kinds of block."""
 
+from operator import itemgetter
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -27,28 +30,28 @@ class Block(nn.Module):
         shape = (config.width,) if config.scheme.weight_per == "channel" else ()
         names = gamma_names(config)
         gammas = {name: self.param(name, start, shape) for name in dict.fromkeys(names)}
-        self.gamma_1, self.gamma_2 = [gammas[name] for name in names] or (None, None)
+        self.gamma_1, self.gamma_2 = [gammas[name] for name in names] if names else (None, None)
 
-    def add(self, x: Tokens, gamma: Array | None, branch: Tokens, keep: Array | None) -> Tokens:
+    def add(self, x: Tokens, gamma: Array | None, branch: Tokens, drop: ops.Drop | None) -> Tokens:
         """x + drop(γ ⊙ branch), in float32: in bfloat16 a branch scaled by 1e-5 would vanish."""
-        branch = branch.astype(jnp.float32)
+        branch = ops.spread(branch, drop)
         if gamma is not None:
             branch = ops.per_channel(gamma, branch) * branch
         if self.is_mutable_collection("ratios"):
             ratio = jnp.linalg.norm(branch, axis=(1, 2)) / jnp.linalg.norm(x, axis=(1, 2))
             self.sow("ratios", "branch_to_stream", ratio)
-        return x + (branch if keep is None else keep[:, None, None] * branch)
+        return x + branch
 
 
 class SelfAttentionBlock(Block):
-    """`keep` is stochastic depth: per branch and image, 0 or 1 / (1 - rate)."""
+    """`drops` is stochastic depth: a branch is computed only for the images it `select`s."""
 
     @nn.compact
-    def __call__(self, x: Tokens, keep: Float[Array, "2 batch"] | None) -> tuple[Tokens, None]:
+    def __call__(self, x: Tokens, drops: ops.Drop | None) -> tuple[Tokens, None]:
         attention = SelfAttention(self.config, name="attention")
-        keep_1, keep_2 = (None, None) if keep is None else keep
-        x = self.add(x, self.gamma_1, attention(self.norm_1(x)), keep_1)
-        x = self.add(x, self.gamma_2, self.mlp(self.norm_2(x)), keep_2)
+        drop_1, drop_2 = (jax.tree.map(itemgetter(branch), drops) for branch in (0, 1))
+        x = self.add(x, self.gamma_1, attention(self.norm_1(ops.select(x, drop_1))), drop_1)
+        x = self.add(x, self.gamma_2, self.mlp(self.norm_2(ops.select(x, drop_2))), drop_2)
         return x, None
 
 

@@ -10,7 +10,7 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Bool, Float
 
 from cait_jax.model.blocks import gamma_names
 from cait_jax.model.config import ModelConfig
@@ -85,7 +85,7 @@ def fast_forward(
     config: ModelConfig,
     params: Params,
     images: Float[Array, "batch size size 3"],
-    drop_keys: Key[Array, " batch"] | None = None,
+    survivors: Bool[Array, "batch depth 2"] | None = None,
 ) -> Outputs:
     """The function of `CaiT(config)`, from its `fast_params`."""
-    return cast(Outputs, CaiT(folded_config(config)).apply({"params": params}, images, drop_keys))
+    return cast(Outputs, CaiT(folded_config(config)).apply({"params": params}, images, survivors))

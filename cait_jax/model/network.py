@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Bool, Float
 
+from cait_jax import ops
 from cait_jax.model.blocks import Block, ClassAttentionBlock, SelfAttentionBlock, Tokens
 from cait_jax.model.config import ModelConfig
 from cait_jax.model.layers import Linear, Norm, PatchEmbedding, normal
@@ -33,14 +33,15 @@ class CaiT(nn.Module):
     def __call__(
         self,
         images: Float[Array, "batch size size 3"],
-        drop_keys: Key[Array, " batch"] | None = None,
+        survivors: Bool[Array, "batch depth 2"] | None = None,
     ) -> Outputs:
-        """Stochastic depth is on if `drop_keys` are given.
-
-        With a key for each image, the result does not depend on how a batch is split.
-        """
+        """Stochastic depth is on if `survivors` are given, from `ops.draw_survivors`."""
         config = self.config
-        keep = self._draw_stochastic_depth(drop_keys)
+        drops = {}
+        if survivors is not None and config.drop_path:  # One rate for every self-attention block.
+            early, late = jnp.split(survivors, [config.stacks["blocks"]], axis=1)
+            drops["blocks"] = ops.plan_drops(early, config.drop_path)
+            drops["late_blocks"] = ops.plan_drops(late, config.drop_path)
 
         x = PatchEmbedding(config, name="embedding")(images)
         if config.distillation_token == "early":
@@ -48,11 +49,11 @@ class CaiT(nn.Module):
         if config.is_vit:
             x = self._prepend_class_token(x)
 
-        x = self._stack(SelfAttentionBlock, "blocks", x, keep.get("blocks"))
+        x = self._stack(SelfAttentionBlock, "blocks", x, drops.get("blocks"))
 
         if "late_blocks" in config.stacks:
             x = self._prepend_class_token(x)
-            x = self._stack(SelfAttentionBlock, "late_blocks", x, keep.get("late_blocks"))
+            x = self._stack(SelfAttentionBlock, "late_blocks", x, drops.get("late_blocks"))
         elif "class_blocks" in config.stacks:
             x = self._prepend_class_token(x)
         tokens, patches = x[:, : -config.patches], x[:, -config.patches :]
@@ -72,7 +73,7 @@ class CaiT(nn.Module):
         return Outputs(jnp.stack(logits, axis=1), features, patches)
 
     @nn.nowrap
-    def _stack(self, block: type[Block], name: str, x: Tokens, argument: Array | None) -> Tokens:
+    def _stack(self, block: type[Block], name: str, x: Tokens, argument: Any) -> Tokens:
         """Runs like blocks under `scan`, so that compile time does not grow with depth."""
         stack: Any = nn.scan(
             nn.remat(block, prevent_cse=False) if self.config.remat else block,
@@ -96,15 +97,3 @@ class CaiT(nn.Module):
         if self.config.is_vit:  # ViT gives its tokens positions too.
             token += self.param(f"{name}_position", normal, token.shape)
         return jnp.concatenate([jnp.broadcast_to(token, x[:, :1].shape), x], axis=1)
-
-    @nn.nowrap
-    def _draw_stochastic_depth(
-        self, keys: Key[Array, " batch"] | None
-    ) -> dict[str, Float[Array, "blocks 2 batch"]]:
-        """One rate for every self-attention block, drawn per image and per branch."""
-        config, survival = self.config, 1 - self.config.drop_path
-        if keys is None or survival == 1:
-            return {}
-        draw = jax.vmap(lambda key: jax.random.bernoulli(key, survival, (config.depth, 2)), 0, -1)
-        early, late = jnp.split(draw(keys) / survival, [config.stacks["blocks"]])
-        return {"blocks": early, "late_blocks": late}

@@ -15,23 +15,28 @@ from cait_jax.ops.precision import product_precision
 
 Scores = Float[Array, "heads batch queries keys"]
 
+_FEW_TOKENS = 100  # Up to here, the attention tensor is no larger than the other activations.
+
 
 def attend(
     qkv: Float[Array, "batch tokens 3 heads channels"], mixing: HeadMixing
 ) -> Float[Array, "batch tokens heads channels"]:
-    return jax.lax.platform_dependent(qkv, mixing, cpu=_on_cpu, default=jax.checkpoint(_attend))
+    by_platform = functools.partial(jax.lax.platform_dependent, cpu=_on_cpu, default=_attend)
+    if qkv.shape[1] <= _FEW_TOKENS:
+        return by_platform(qkv, mixing)
+    return jax.checkpoint(by_platform, prevent_cse=False)(qkv, mixing)
 
 
 def _on_cpu(qkv: Array, mixing: HeadMixing) -> Array:
-    """Large images go one by one to stay in cache, where float32 costs less than converting."""
+    """One image at a time stays in cache, where float32 costs less than converting."""
 
     def in_float32(qkv: Array) -> Array:
-        return _attend(qkv.astype(jnp.float32), mixing).astype(qkv.dtype)
+        return _attend(qkv.astype(jnp.float32), mixing)
 
-    tokens = qkv.shape[1]
-    if tokens <= 100:
-        return in_float32(qkv)
-    return jax.lax.map(jax.checkpoint(in_float32, prevent_cse=False), qkv[:, None])[:, 0]
+    if qkv.shape[1] <= _FEW_TOKENS:
+        return in_float32(qkv).astype(qkv.dtype)
+    y = jax.lax.map(jax.checkpoint(in_float32, prevent_cse=False), qkv[:, None])
+    return y[:, 0].astype(qkv.dtype)
 
 
 def _attend(

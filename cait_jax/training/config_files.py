@@ -95,7 +95,7 @@ def freeze(config: ConfigDict) -> Config:
 
 
 def flatten_settings(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         is_section = isinstance(value, Mapping)
         flat |= flatten_settings(value, f"{prefix}{key}.") if is_section else {prefix + key: value}

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Key
+from jaxtyping import Array, Bool, Float
 
-from cait_jax import data, sharding
+from cait_jax import data, ops, sharding
 from cait_jax.compilation import tuned_jit
 from cait_jax.model.folding import cast_matrices, fast_forward, fold
 from cait_jax.model.parameters import Params, flatten, unflatten
@@ -29,7 +29,7 @@ class Report(NamedTuple):
 class _Rows(NamedTuple):
     images: Float[Array, "rows size size 3"]
     targets: Float[Array, "rows classes"]
-    drop_keys: Key[Array, " rows"]
+    survivors: Bool[Array, "rows depth 2"]
 
 
 def train_step(
@@ -49,7 +49,8 @@ def train_step(
         augmentation=plan.config.augment,
         num_classes=plan.model.num_classes,
     )
-    rows = _Rows(images, targets, jax.random.split(drop_key, len(images)))
+    survivors = ops.draw_survivors(drop_key, plan.model.drop_path, len(images), plan.model.depth)
+    rows = _Rows(images, targets, survivors)
 
     folded, unfold_gradients = jax.vjp(functools.partial(fold, plan.model), state.params)
     mean_gradients = sharding.on_each_device(
@@ -86,7 +87,7 @@ def _mean_gradients(
                 for path, value in flatten(params).items()
             }
         )
-        outputs = fast_forward(plan.model, params, rows.images, rows.drop_keys)
+        outputs = fast_forward(plan.model, params, rows.images, rows.survivors)
         teacher_logits = None
         if plan.teacher is not None and teacher_params is not None:
             teacher_logits = plan.teacher.logits(teacher_params, rows.images, plan.preprocessing)
@@ -98,7 +99,8 @@ def _mean_gradients(
 
     microbatches = jax.tree.map(lambda x: x.reshape(-1, plan.microbatch_size, *x.shape[1:]), rows)
     zero = jnp.float32(0), optax.tree.zeros_like(params, jnp.float32)
-    return jax.lax.psum(jax.lax.scan(accumulate, zero, microbatches)[0], sharding.AXES)
+    total, _ = jax.lax.scan(accumulate, zero, microbatches)
+    return jax.lax.psum(total, sharding.AXES)
 
 
 def trace_step(plan: Plan, teacher_params: Params | None = None) -> jax.stages.Traced:

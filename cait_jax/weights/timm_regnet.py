@@ -18,14 +18,14 @@ def from_timm(config: RegNetConfig, tensors: Tensors, source: str) -> Params:
     images = jax.ShapeDtypeStruct((1, 32, 32, 3), jnp.float32)
     layers = jax.eval_shape(RegNetY(config).init, jax.random.key(0), images)["params"]
 
-    expected = {}
+    expected: dict[str, jax.ShapeDtypeStruct] = {}
     for name, layer in layers.items():
         *window, inputs, outputs = layer["kernel"].shape
-        weight = jax.ShapeDtypeStruct((outputs, inputs, *window), jnp.float32)
+        shape = jax.ShapeDtypeStruct((outputs, inputs, *window), jnp.float32)
         if ".fc" in name:
-            expected |= {f"{name}.weight": weight, f"{name}.bias": layer["bias"]}
+            expected |= {f"{name}.weight": shape, f"{name}.bias": layer["bias"]}
         else:
-            expected[f"{name}.conv.weight"] = weight
+            expected[f"{name}.conv.weight"] = shape
             expected |= {f"{name}.bn.{part}": layer["bias"] for part in _BATCH_NORM}
     require_exactly(tensors, expected, source)
 
