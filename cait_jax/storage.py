@@ -15,11 +15,15 @@ PathLike = str | os.PathLike[str]
 
 
 def absolute(path: PathLike) -> epath.Path:
-    return epath.Path(path if is_bucket(path) else os.path.abspath(os.path.expanduser(path)))
+    if not is_bucket(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    # gcsfs trusts a listing for ever, and would miss what Orbax and the other hosts write.
+    epath.backend.fsspec_backend.fs(path).dircache.use_listings_cache = False
+    return epath.Path(path)
 
 
 def is_bucket(path: PathLike) -> bool:
-    return "://" in os.fspath(path)
+    return os.fspath(path).startswith("gs://")
 
 
 @contextlib.contextmanager

@@ -1,9 +1,12 @@
 """Flags in, exit status out."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
+
+import jax
 
 from cait_jax.cli import commands, startup
 from cait_jax.errors import CaitError
@@ -23,6 +26,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         # As a shell would report the signal, so that a relaunch loop can tell it from the end.
         status = 128 + getattr(stop, "signal_number", signal.SIGINT)
         return startup.leave(str(stop) or "Interrupted.", status)
+    except jax.errors.JaxRuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        if "RESOURCE_EXHAUSTED" in reason:
+            remedy = "Lower train.microbatch_size, set model.remat=True, or raise mesh.fsdp."
+            return startup.leave(f"Error: the device is out of memory ({reason}). {remedy}", 1)
+        if not jax.distributed.is_initialized():
+            raise
+        message = f"Error: another host seems to have gone ({reason}). Run the same command again."
+        return startup.leave(message, os.EX_TEMPFAIL)
     except BrokenPipeError:  # As in `predict ... | head`.
         return 128 + signal.SIGPIPE
 

@@ -64,7 +64,7 @@ def join_hosts(arguments: argparse.Namespace) -> None:
         f"Error: not every host joined within {seconds} s. Start the same command on each, check "
         "that all can reach the coordinator, or raise --startup_timeout."
     )
-    watchdog = threading.Timer(seconds, _abort, (message, 1))
+    watchdog = threading.Timer(seconds, _abort, (message, os.EX_TEMPFAIL))
     watchdog.start()
     try:
         jax.distributed.initialize(*flags, initialization_timeout=seconds + 60, **options)

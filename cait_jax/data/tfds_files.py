@@ -38,12 +38,12 @@ def find_or_prepare(dataset: str, data_dir: str | None) -> tfds.core.DatasetBuil
         raise CaitError(
             f"{missing}\nDownload ILSVRC2012_img_train.tar and ILSVRC2012_img_val.tar from "
             f"https://image-net.org into {data_dir}/downloads/manual, then run\n"
-            f"  pip install 'cait-jax[prepare]'\n  python {' '.join(command)}\n"
+            f"  pip install '.[prepare]'\n  python {' '.join(command)}\n"
             f"An extracted ImageNet works as it is: --config.data.source=FOLDER.\n{_TRY_INSTEAD}"
         )
     if find_spec("tensorflow") is None:
         raise CaitError(
-            f"{missing} Check the name, or run `pip install 'cait-jax[prepare]'` to have it "
+            f"{missing} Check the name, or run `pip install '.[prepare]'` to have it "
             f"downloaded. {_TRY_INSTEAD}"
         )
     logger.warning("%s Downloading and preparing it.", missing)

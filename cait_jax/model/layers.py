@@ -64,8 +64,10 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*leading width"]) -> Float[Array, "*leading width"]:
         config = self.config
-        x = ops.gelu(Linear(config, config.mlp_width, ("mlp_in",), name="hidden")(x))
-        return Linear(config, config.width, ("mlp_out",), name="out")(x)
+        hidden = Linear(config, config.mlp_width, ("mlp_in",), name="hidden")
+        out = Linear(config, config.width, ("mlp_out",), name="out")
+        # GELU costs less to redo in the backward pass than its result does to keep.
+        return nn.remat(lambda out, x: out(ops.gelu(x)), prevent_cse=False)(out, hidden(x))
 
 
 class PatchEmbedding(nn.Module):

@@ -26,22 +26,26 @@ def linear(
     dtype: jnp.dtype,
 ) -> Float[Array, "*leading outputs"]:
     """`x @ kernel + bias`, with operands and result in `dtype`."""
-    rows = x.astype(dtype).reshape(-1, x.shape[-1])
-    return _affine(rows, kernel.astype(dtype), bias).reshape(*x.shape[:-1], -1)
+    return _affine(x.astype(dtype), kernel.astype(dtype), bias)
 
 
 @jax.custom_vjp
 def _affine(x: Array, kernel: Array, bias: Array) -> Array:
-    y = _product(x, kernel, (1, 0))
-    return y + bias.astype(y.dtype)[None]
+    y = _product(_rows(x), kernel, (1, 0)) + bias.astype(x.dtype)[None]
+    return y.reshape(*x.shape[:-1], len(bias))
 
 
 def _affine_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array, Array]:
-    x, kernel = saved
-    return _product(dy, kernel, (1, 1)), _product(x, dy, (0, 0)), dy.sum(axis=0, dtype=jnp.float32)
+    (x, kernel), dy = saved, _rows(dy)
+    dx = _product(dy, kernel, (1, 1)).reshape(x.shape)
+    return dx, _product(_rows(x), dy, (0, 0)), dy.sum(axis=0, dtype=jnp.float32)
 
 
 _affine.defvjp(lambda x, kernel, bias: (_affine(x, kernel, bias), (x, kernel)), _affine_backward)
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _product(a: Array, b: Array, contracted: tuple[int, int]) -> Array:
@@ -75,8 +79,6 @@ def _standardize_backward(_: jnp.dtype, saved: tuple[Array, Array], dy: Array) -
 standardize.defvjp(_standardize_forward, _standardize_backward)
 
 
-# Keeps the input alone for the backward pass, not each intermediate of the derivative.
-@functools.partial(jax.checkpoint, prevent_cse=False)
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The exact, erf form, computed in float32."""
     wide = x.astype(jnp.float32)

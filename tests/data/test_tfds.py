@@ -167,7 +167,7 @@ def test_there_may_be_more_shards_than_the_limit_on_open_files(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "remedy"),
-    [("imagenet2012", "image-net.org"), ("mnist", r"cait-jax\[prepare\]"), ("nope", "the name")],
+    [("imagenet2012", "image-net.org"), ("mnist", r"\.\[prepare\]"), ("nope", "the name")],
 )
 def test_a_missing_dataset_says_what_to_do(tmp_path, monkeypatch, name, remedy):
     monkeypatch.setattr(
