@@ -1,6 +1,6 @@
 """Training input speed beside timm's, on the same photos and the same cores (Linux).
 
-    python experiments/benchmark_input.py PHOTOS [--megapixels 12] [--cores 1]
+    python -m experiments.benchmark.input PHOTOS [--megapixels 12] [--cores 1]
 
 Needs timm. The sides take turns, and the table gives medians. Each makes batches with the paper's
 recipe. "timm, float" also normalises and erases on the host, as DeiT's training script does;
