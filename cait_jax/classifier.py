@@ -43,6 +43,7 @@ class Classifier:
     params: Params
     class_names: tuple[str, ...]
     preprocessing: Preprocessing
+    provenance: native.Provenance | None = None
 
     def __call__(self, images: Images) -> Float[Array, "batch classes"]:
         """Logits, from normalised images such as `preprocess` gives."""
@@ -143,7 +144,7 @@ class Classifier:
 
     @property
     def weights(self) -> native.Weights:
-        return native.Weights(self.config, self.params, self.class_names, self.preprocessing)
+        return native.Weights(*(getattr(self, name) for name in native.Weights._fields))
 
     def __repr__(self) -> str:
         return (
@@ -186,7 +187,9 @@ class Classifier:
         return [Prediction(self.class_names[i], float(odds[i] / odds.sum())) for i in best]
 
 
-jax.tree_util.register_dataclass(Classifier, ["params"], ["config", "class_names", "preprocessing"])
+jax.tree_util.register_dataclass(
+    Classifier, ["params"], ["config", "class_names", "preprocessing", "provenance"]
+)
 
 
 def _logits(config: ModelConfig, params: Params, images: Array) -> Array:
@@ -212,7 +215,7 @@ def create(
     """A new, untrained model. `num_classes`, `precision` and any `model.*` setting are keywords."""
     require_choice("model", name, VARIANTS)
     for setting in settings:
-        require_choice("model setting", setting, [f.name for f in dataclasses.fields(ModelConfig)])
+        require_choice("model setting", setting, VARIANTS[name].settings())
     if class_names is not None:
         settings["num_classes"] = len(class_names)
     config = dataclasses.replace(VARIANTS[name], **settings)
@@ -224,11 +227,11 @@ def create(
 def load(model: storage.PathLike, **settings: Any) -> Classifier:
     """A workdir, a saved model, a timm folder or file, a `.pth` file, or a name on the Hub.
 
-    The keywords are `precision`, `attention` and `remat`.
+    The keywords are `attention`, `remat` and `precision`, which is otherwise as it was saved.
     """
     for setting in settings:
         require_choice("setting for load", setting, RUNTIME_SETTINGS)
-    weights = read_weights(model)
+    weights, settings = read_weights(model), {k: v for k, v in settings.items() if v is not None}
     return from_weights(weights._replace(config=dataclasses.replace(weights.config, **settings)))
 
 

@@ -31,9 +31,12 @@ def writing(path: PathLike) -> Iterator[None]:
     """Turns a full disk or a missing permission into a message."""
     try:
         yield
-    except OSError as error:
+    except Exception as error:
+        refused = isinstance(error, OSError) or is_bucket(path)  # Its client has errors of its own.
+        if isinstance(error, CaitError) or not refused:
+            raise
         raise CaitError(
-            f"Cannot write {path}: {error.strerror or error}. "
+            f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
             "Make room there, or choose a place you can write to."
         ) from error
 

@@ -87,7 +87,8 @@ def step_gibibytes(mesh: Mesh, name: str, image_size: int, batch: int, attention
 
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
-    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # Tuning would run on the GPU.
+    # Tuning needs the GPU, and Triton's matrix products cannot do without tuning.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
     mesh = absent_h100()
     print("heads  tokens  kernel     registers  spilled  shared KiB")
     fits = [report_kernels(mesh, *shape) for shape in SHAPES]

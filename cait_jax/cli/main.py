@@ -52,7 +52,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         sub.set_defaults(command=function)
         if model:
             sub.add_argument("--model", required=True, help=_MODEL)
-            default = "float32" if name == "export" else "auto"
+            default = "float32" if name == "export" else None
             sub.add_argument("--precision", choices=PRECISIONS, default=default)
         return sub
 
@@ -68,7 +68,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     sub.add_argument("--startup_timeout", type=int, default=300, help="seconds to wait for hosts")
 
     sub = command("eval", commands.evaluate, "Score a model on labelled images.", model=True)
-    sub.add_argument("--data", required=True, help="sample, tfds:<name> or a folder")
+    sub.add_argument("--data", help="sample, tfds:<name> or a folder (default: a workdir's own)")
     sub.add_argument("--split", help="default: the validation or test split")
     sub.add_argument("--data_dir", help="where TFDS keeps its datasets")
     sub.add_argument("--batch_size", type=int)

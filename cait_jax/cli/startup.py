@@ -5,6 +5,7 @@ import glob
 import importlib.util
 import logging
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -70,6 +71,8 @@ def join_hosts(arguments: argparse.Namespace) -> None:
         jax.distributed.initialize(*flags, initialization_timeout=seconds + 60, **options)
     finally:
         watchdog.cancel()
+    # JAX would swallow a SIGTERM that comes before the loop listens, when nothing is unsaved.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def leave(message: str, status: int) -> int:

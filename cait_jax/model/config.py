@@ -1,7 +1,8 @@
 """What a network looks like, and the paper's variants."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from math import inf
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -37,10 +38,13 @@ class ModelConfig:
     class_attention_depth: int = 2
     distillation_token: str = "none"
 
-    # How the function is computed. These are not stored with a model.
+    # How the function is computed.
     precision: str = "auto"
     attention: str = "auto"
     remat: bool = False
+
+    # Looked up once, so that redefining a scheme in a notebook never meets a stale compile.
+    scheme: Scheme = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         require_range(
@@ -59,6 +63,7 @@ class ModelConfig:
             class_attention_depth=(1, 100),
         )
         require_choice("model.residual", self.residual, SCHEMES)
+        object.__setattr__(self, "scheme", SCHEMES[self.residual])
         require_choice("model.norm", self.norm, ("layer_norm", "none", "folded"))
         require_choice(
             "model.class_token", self.class_token, ("class_attention", "insert", "average")
@@ -95,9 +100,10 @@ class ModelConfig:
             return self.layerscale_init
         return 0.1 if self.depth <= 18 else 1e-5 if self.depth <= 24 else 1e-6
 
-    @property
-    def scheme(self) -> Scheme:
-        return SCHEMES[self.residual]
+    def settings(self) -> dict[str, Any]:
+        """The arguments that make this config again, with γ's start filled in."""
+        given = {f.name: getattr(self, f.name) for f in fields(self) if f.init}
+        return given | {"layerscale_init": self.gamma_start}
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -41,11 +41,11 @@ def activation_bytes(config: ModelConfig, *, training: bool) -> int:
     """An estimate, per image, of what the pass holds at its peak."""
     itemsize, implementation = config.dtype.itemsize, attention_implementation(config)
     stream = config.patches * config.width
-    block = itemsize * (6 * stream + 2 * config.patches * config.mlp_width)
+    block = itemsize * (6 * stream + config.patches * config.mlp_width)
     scores = 4 * config.heads * config.patches**2
     if implementation in ("standard", "reference"):  # These keep the attention tensor.
         block += 3 * scores
-    working = 2 * block + 5 * scores * (implementation == "xla")
+    working = 3 * block + 5 * scores * (implementation == "xla")
     if not training:
         return working // 2
     return working + config.depth * (4 * stream if config.remat else block)

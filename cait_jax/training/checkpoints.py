@@ -71,10 +71,9 @@ class Checkpoints:
     def save(self, state: TrainState, step: int, extras: dict[str, Any]) -> None:
         """Returns once the arrays are copied off the devices; the writing goes on behind."""
         self.wait()
-        plan = self._plan
         notes = {
             "format_version": FORMAT_VERSION,
-            "model": native.describe(plan.model, plan.class_names, plan.preprocessing),
+            "model": native.describe(self._plan.weights(state.params)),
             "checksums": jax.tree.map(int, _checksums(state)),
             "extras": extras,
         }

@@ -32,6 +32,8 @@ def _settings(section: type, prefix: str = "") -> Iterator[tuple[str, _Setting]]
     hints = typing.get_type_hints(section) | ({"model": ModelConfig} if section is Config else {})
     for field in dataclasses.fields(section):
         hint, path = hints[field.name], prefix + field.name
+        if not field.init:
+            continue
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             yield from _settings(hint, f"{path}.")
         elif path not in _SET_ELSEWHERE:

@@ -65,8 +65,8 @@ class Loop:
             step = trace_step(plan, self.teacher_params).lower().compile()
             if plan.config.init_from and not self.logbook.rows and self.step == 0:
                 self.logbook.add({"step": 0} | self._evaluate())
-            stack.callback(self.checkpoints.wait)
             signals = stack.enter_context(catching_signals())
+            stack.callback(self.checkpoints.wait)
             progress = stack.enter_context(console.Progress("step", plan.steps, self.step))
             profiler = stack.enter_context(contextlib.ExitStack())
 
@@ -89,7 +89,7 @@ class Loop:
                 if stop or save or self._is_due(train.checkpoint_every, at_end=keep_files):
                     self._save()
                 self.checkpoints.poll()
-                if stop and self.step < plan.steps:
+                if stop:
                     raise Interrupted(
                         f"Stopped at step {self.step} of {plan.steps}, and saved in "
                         f"{self.workdir}. To go on, run it again with the same workdir.",

@@ -14,7 +14,7 @@ from cait_jax.training.config import Config
 from cait_jax.training.teacher import Teacher, load_teacher
 from cait_jax.weights import adaptation
 from cait_jax.weights.locate import read_weights
-from cait_jax.weights.native import Weights
+from cait_jax.weights.native import Provenance, Weights
 
 # What may differ from the weights that a run starts from.
 _ADAPTABLE = ("image_size", "drop_path", "layerscale_init", *RUNTIME_SETTINGS)
@@ -35,9 +35,12 @@ class Plan:
     eval_every: int
     learning_rate: float
     teacher: Teacher | None
+    fingerprint: str = ""  # Of the training split.
 
     def weights(self, params: Params) -> Weights:
-        return Weights(self.model, params, self.class_names, self.preprocessing)
+        splits = self.config.data
+        origin = Provenance(splits.train_split, splits.eval_split, splits.holdout, self.fingerprint)
+        return Weights(self.model, params, self.class_names, self.preprocessing, origin)
 
 
 @dataclass
@@ -86,7 +89,7 @@ def make_plan(
     """`images` is the size of the training split; `device_bytes` is None for a CPU."""
     train, given, teacher = config.train, Given(None, None), None
     if config.init_from:
-        model, given.start, _, preprocessing = _adapted(config, class_names)
+        model, given.start, _, preprocessing, _ = _adapted(config, class_names)
     else:
         model = replace(_new_model(config), num_classes=len(class_names))
         preprocessing = data.Preprocessing(model.image_size)

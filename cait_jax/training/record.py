@@ -1,6 +1,7 @@
 """A workdir's `config.json`, and the rule for when a run may go on from it."""
 
 import dataclasses
+import os
 from typing import Any
 
 from etils import epath
@@ -29,10 +30,12 @@ Record = dict[str, Any]
 def describe_run(plan: Plan, train: Split, evaluation: Split) -> Record:
     """The config with its automatic values filled in, and what the data holds."""
     record = dataclasses.asdict(plan.config)
-    record["model"] = dataclasses.asdict(plan.model) | {"layerscale_init": plan.model.gamma_start}
+    record["model"] = plan.model.settings()
     del record["model"]["precision"]
     record["distill"]["token"] = record["model"].pop("distillation_token")
     record["train"] |= {"steps": plan.steps, "learning_rate": plan.learning_rate}
+    if os.path.isdir(source := plan.config.data.source) and source != "sample":
+        record["data"]["source"] = os.path.abspath(source)  # For `eval`, from anywhere.
     record["dataset"] = {
         name: f"{len(split)} images, fingerprint {split.fingerprint}"
         for name, split in (("train", train), ("eval", evaluation))

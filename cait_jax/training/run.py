@@ -63,6 +63,7 @@ def train(config: ConfigDict, workdir: storage.PathLike | None = None) -> Run:
         plan, given = make_plan(
             settings, mesh, splits[0].class_names, len(splits[0]), cost.device_bytes()
         )
+    plan = dataclasses.replace(plan, fingerprint=splits[0].fingerprint)
     description = record.describe_run(plan, *splits)
     record.require_same_on_all_hosts(description)
 

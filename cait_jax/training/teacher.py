@@ -43,7 +43,7 @@ class Teacher:
 
 
 def load_teacher(name: str, class_names: tuple[str, ...], precision: str) -> tuple[Teacher, Params]:
-    config, params, known, preprocessing = read_teacher(name)
+    config, params, known, preprocessing, _ = read_teacher(name)
     require(
         len(known) == len(class_names),
         f"The teacher {name} has {len(known)} classes and the data has {len(class_names)}. "

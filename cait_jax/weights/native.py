@@ -8,12 +8,21 @@ from etils import epath
 from cait_jax import storage
 from cait_jax.data import Preprocessing
 from cait_jax.errors import CaitError, require
-from cait_jax.model.config import RUNTIME_SETTINGS, ModelConfig
+from cait_jax.model.config import ModelConfig
 from cait_jax.model.parameters import Params, flatten, param_shapes, unflatten
 from cait_jax.weights.tensors import read_tensors, require_exactly, write_tensors
 
 FORMAT = "cait-jax model"
 FORMAT_VERSION = 1
+
+
+class Provenance(NamedTuple):
+    """How a run split its data, and the fingerprint of the part that it trained on."""
+
+    train_split: str | None
+    eval_split: str | None
+    holdout: float
+    fingerprint: str
 
 
 class Weights(NamedTuple):
@@ -23,6 +32,7 @@ class Weights(NamedTuple):
     params: Params
     class_names: tuple[str, ...]
     preprocessing: Preprocessing
+    provenance: Provenance | None = None
 
 
 def numbered_classes(count: int) -> tuple[str, ...]:
@@ -30,17 +40,17 @@ def numbered_classes(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def describe(
-    config: ModelConfig, class_names: tuple[str, ...], preprocessing: Preprocessing
-) -> dict[str, Any]:
+def describe(weights: Weights) -> dict[str, Any]:
     """The content of `config.json`."""
-    model = {k: v for k, v in dataclasses.asdict(config).items() if k not in RUNTIME_SETTINGS}
+    model = weights.config.settings()
+    del model["attention"], model["remat"]  # They suit a machine, not a model.
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "model": model | {"layerscale_init": config.gamma_start},
-        "preprocessing": dataclasses.asdict(preprocessing),
-        "class_names": list(class_names),
+        "model": model,
+        "preprocessing": dataclasses.asdict(weights.preprocessing),
+        "provenance": weights.provenance and weights.provenance._asdict(),
+        "class_names": list(weights.class_names),
     }
 
 
@@ -51,16 +61,16 @@ def from_description(description: dict[str, Any], source: epath.Path) -> Weights
         config = ModelConfig(**description["model"])
         preprocessing = Preprocessing(**description["preprocessing"])
         class_names = tuple(description["class_names"])
+        provenance = description["provenance"] and Provenance(**description["provenance"])
     except (KeyError, TypeError) as error:
         raise CaitError(f"{source} is not as it was saved ({error}). Restore it.") from error
-    return Weights(config, param_shapes(config), class_names, preprocessing)
+    return Weights(config, param_shapes(config), class_names, preprocessing, provenance)
 
 
 def save(weights: Weights, folder: epath.Path, **notes: Any) -> None:
     require_replaceable(folder, marker="class_names")
     write_tensors(folder / "model.safetensors", flatten(weights.params))
-    description = describe(weights.config, weights.class_names, weights.preprocessing)
-    storage.write_json(folder / "config.json", notes | description)
+    storage.write_json(folder / "config.json", notes | describe(weights))
 
 
 def load(folder: epath.Path) -> Weights:

@@ -20,7 +20,7 @@ def save(weights: Weights, path: epath.Path) -> None:
     shape = jax.export.symbolic_shape(f"batch, {config.image_size}, {config.image_size}, 3")
     export = jax.export.export(logits, platforms=("cpu", "cuda", "rocm", "tpu"))
     storage.write(path, bytes(export(jax.ShapeDtypeStruct(shape, jnp.float32)).serialize()))
-    description = describe(config, weights.class_names, weights.preprocessing)
+    description = describe(weights)
     storage.write_json(
         path.with_name(f"{path.name}.json"), description | {"format": "cait-jax StableHLO"}
     )

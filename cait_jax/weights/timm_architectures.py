@@ -41,6 +41,8 @@ _ARGUMENTS = {
 # These change nothing in a trained model's function that its tensors would not show.
 _IDLE_ARGUMENTS = ("init_values", "num_classes", "mlp_ratio_token_only", "dynamic_img_size")
 
+_AS_WE_HAVE_IT = (("global_pool", "token"), ("in_chans", 3), ("qkv_bias", True))
+
 
 def from_name(name: str, model_args: dict[str, Any]) -> ModelConfig:
     if (match := _CAIT.fullmatch(name)) and match[1] in VARIANTS:
@@ -61,7 +63,7 @@ def from_name(name: str, model_args: dict[str, Any]) -> ModelConfig:
         )
     changes = {}
     for key, value in model_args.items():
-        if key in _IDLE_ARGUMENTS or "drop" in key or (key, value) == ("global_pool", "token"):
+        if key in _IDLE_ARGUMENTS or "drop" in key or (key, value) in _AS_WE_HAVE_IT:
             continue
         values = set(value) if isinstance(value, list) else {value}  # Sizes may come as pairs.
         require(

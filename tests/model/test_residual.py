@@ -131,3 +131,5 @@ def test_folding_absorbs_the_scalar_biases_of_fixup():
 def test_a_scheme_of_ones_own(monkeypatch):
     monkeypatch.setitem(cait.SCHEMES, "half", cait.Scheme("branch", start=0.5))
     assert (start(residual="half")["blocks/gamma_2"] == 0.5).all()
+    monkeypatch.setitem(cait.SCHEMES, "half", cait.Scheme("branch", start=0.25))
+    assert (start(residual="half")["blocks/gamma_2"] == 0.25).all()

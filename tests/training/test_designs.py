@@ -77,6 +77,7 @@ def test_fine_tuning_a_frozen_backbone_on_thirty_images(teacher, tmp_path):
     run = cait.train(cait.get_config("finetune", settings | frozen))
     assert (run.history[0]["step"], run.history[0]["eval/count"]) == (0, 3)
     assert run.model.class_names == ("blue", "green", "red")
+    assert cait.evaluate(run.model, photos)["count"] == 3  # Never the training images.
     assert run.metrics["eval/loss"] < run.history[0]["eval/loss"]
     assert_close(run.model.params["blocks"], cait.load(teacher).params["blocks"], 0)
     with pytest.raises(cait.CaitError, match=r"model\.depth is 5, but .* has 2"):

@@ -57,7 +57,7 @@ def test_a_finished_workdir(finished):
     def top1(name):
         return cait.evaluate(finished / name, "sample", precision="float32")["top1"]
 
-    assert top1(".") == rows[-1]["eval/top1"]
+    assert cait.evaluate(finished)["top1"] == rows[-1]["eval/top1"]
     assert top1("best") == max(rows[1]["eval/top1"], rows[-1]["eval/top1"])
     assert_close(cait.load(finished / "checkpoints/12").params, cait.load(finished).params, 0)
 

@@ -18,11 +18,11 @@ from cait_jax import console, data, sharding, storage
 from cait_jax.classifier import Classifier, load
 from cait_jax.compilation import tuned_jit
 from cait_jax.errors import require
+from cait_jax.evaluation.splits import data_config, open_for
 from cait_jax.model.config import ModelConfig
 from cait_jax.model.cost import inference_batch_size
 from cait_jax.model.folding import fast_forward, fast_params
 from cait_jax.model.parameters import Params
-from cait_jax.weights.native import numbered_classes
 
 
 @flax.struct.dataclass
@@ -57,7 +57,7 @@ _Metrics = metrics.Collection.create(
 
 def evaluate(
     model: Classifier | storage.PathLike,
-    source: storage.PathLike,
+    source: storage.PathLike | None = None,
     *,
     split: str | None = None,
     data_dir: str | None = None,
@@ -68,17 +68,17 @@ def evaluate(
 ) -> dict[str, Any]:
     """`top1`, `top5`, `loss`, `count`, the number of `broken` images, and `per_class` if asked.
 
-    The data's classes are matched to the model's by name or WordNet id. `exif` overrides whether
-    the model's own preprocessing turns photos upright.
+    The data's classes are matched to the model's by name or WordNet id. A workdir needs no
+    `source`. `exif` and `precision` override the model's own.
     """
     require(batch_size is None or batch_size > 0, f"The batch size is {batch_size}; use 1 or more.")
+    config = data_config(model, source, split, data_dir)
     model = model if isinstance(model, Classifier) else load(model)
     if precision is not None:
         model = model.replace(config=replace(model.config, precision=precision))
     if exif is not None:
         model = model.replace(preprocessing=replace(model.preprocessing, exif=exif))
-    config = data.DataConfig(source=str(source), data_dir=data_dir, eval_split=split)
-    images = _open_for(model, config)
+    images = open_for(model, config)
 
     mesh = sharding.make_mesh()
     params = model.params
@@ -89,16 +89,6 @@ def evaluate(
             model.config, params, model.preprocessing, images, mesh, batch_size, progress.advance
         )
     return scores if per_class else {k: v for k, v in scores.items() if k != "per_class"}
-
-
-def _open_for(model: Classifier, config: data.DataConfig) -> data.Split:
-    """A model whose classes have only numbers takes as many named ones in the data's order."""
-    if model.class_names == numbered_classes(model.config.num_classes):
-        split = data.open_split(config)
-        names = split.class_names
-        if len(names) == len(model.class_names) and set(names) != set(model.class_names):
-            return split
-    return data.open_split(config, model.class_names)
 
 
 def score(
