@@ -45,9 +45,11 @@ def _runs_own_split(model: Classifier, config: data.DataConfig) -> data.Split | 
     origin = model.provenance
     if origin is None or config.eval_split or not os.path.isdir(config.source):
         return None
-    names = {"train_split": origin.train_split, "eval_split": origin.eval_split}
+    as_trained = replace(
+        config, train_split=origin.train_split, eval_split=origin.eval_split, holdout=origin.holdout
+    )
     with contextlib.suppress(CaitError):  # Then it is some other folder.
-        train, evaluation = data.open_splits(replace(config, holdout=origin.holdout, **names))
+        train, evaluation = data.open_splits(as_trained)
         if train.fingerprint == origin.fingerprint and train.class_names == model.class_names:
             return evaluation
     return None

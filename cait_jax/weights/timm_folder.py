@@ -96,7 +96,7 @@ def _class_names(description: dict[str, Any], count: int) -> tuple[str, ...]:
             names = [names.get(str(index), index) for index in range(count)]
         require(
             len(names) == count,
-            f"config.json has {len(names)} label_names for {count} classes. Correct or remove them.",
+            f"config.json has {len(names)} label_names for {count} classes. Correct them.",
         )
         return tuple(map(str, names))
     return imagenet_class_names() if count == 1000 else numbered_classes(count)

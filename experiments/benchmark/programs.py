@@ -1,4 +1,6 @@
-"""Times whole commands beside timm scripts that do the same: python -m experiments.benchmark.programs
+"""Times whole commands beside timm scripts that do the same.
+
+    python -m experiments.benchmark.programs --photos FOLDER --classes FOLDER --quickstart
 
 Compilation caches are warm: each command of ours has run once before it is timed.
 """
