@@ -16,7 +16,7 @@ IMPLEMENTATIONS = ("auto", "xla", "reference", "mosaic_gpu", "pallas_tpu")
 
 # Where `mosaic_gpu` has been run, found right and found faster than XLA: see docs/attention.md.
 _PROVEN_DEVICE = "H100"
-_PROVEN_HEADS: tuple[int, ...] = ()
+_PROVEN_HEADS = (8,)
 _PROVEN_TOKENS = range(64, 785)
 
 
