@@ -96,7 +96,7 @@ class Classifier:
         """Streams each image with its predictions, or with the reason that it cannot be used."""
         require(top_k >= 1, f"top_k is {top_k}; it must be at least 1.")
         crops = crop_images(images, self._upright)
-        while batch := list(itertools.islice(crops, inference_batch_size(self.config))):
+        while batch := list(itertools.islice(crops, max(inference_batch_size(self.config), 64))):
             good = [crop for _, crop in batch if not isinstance(crop, CaitError)]
             logits = self(self.preprocessing.normalize(np.stack(good))) if good else ()
             rows = iter(np.asarray(logits))

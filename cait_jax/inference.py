@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -26,16 +27,24 @@ def run(
     """`readout(config, params, images)`, in chunks that fit, each padded to a power of two."""
     if not _is_outermost() or is_traced((params, images)):
         return _nested(readout)(config, params, images)
-    most, results = inference_batch_size(config), []
-    for start in range(0, len(images), most):
-        chunk = images if len(images) <= most else images[start : start + most]
+    most = inference_batch_size(config)
+
+    def one(chunk: Any) -> Array:
         count = len(chunk)
-        if padding := (1 << (count - 1).bit_length()) - count:
-            pad = np.pad if isinstance(chunk, np.ndarray) else jnp.pad
-            chunk = pad(chunk, ((0, padding), (0, 0), (0, 0), (0, 0)))
-        result = _outermost(readout)(config, params, chunk)
-        results.append(result[:count] if padding else result)
-    return results[0] if len(results) == 1 else jnp.concatenate(results)
+        padding = (1 << (count - 1).bit_length()) - count
+        if not padding:
+            return _outermost(readout)(config, params, chunk)
+        pad = np.pad if isinstance(chunk, np.ndarray) else jnp.pad
+        return one(pad(chunk, ((0, padding), (0, 0), (0, 0), (0, 0))))[:count]
+
+    if len(images) <= most:
+        return one(images)
+    chunks = (images[start : start + most] for start in range(0, len(images), most))
+    if jax.default_backend() != "cpu":
+        return jnp.concatenate([one(chunk) for chunk in chunks])
+    # One chunk's small operations leave cores idle, which a second chunk fills.
+    with ThreadPoolExecutor(2) as pool:
+        return jnp.concatenate(list(pool.map(lambda c: one(c).block_until_ready(), chunks)))
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def plot_attention(
         plain.set_title(f"layer {layer}", fontsize=9)
         mean = maps[layer].mean(axis=0)
         shade = np.zeros((*mean.shape, 4))
-        shade[..., 3] = 0.9 * (1 - mean / mean.max())
+        shade[..., 3] = 0.9 * (1 - np.sqrt(mean / mean.max()))
         saliency.imshow(crop, **show)
         saliency.imshow(shade, **show)
         saliency.set_title("saliency", fontsize=9)

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from cait_jax import ops
 from cait_jax.model.config import ModelConfig
+from cait_jax.ops.precision import product_precision
 
 # The authors truncate at ±2, a hundred deviations out, so this is a plain normal.
 normal = nn.initializers.normal(0.02)
@@ -93,4 +94,6 @@ class PatchEmbedding(nn.Module):
 
         patches = images.reshape(-1, grid, patch, grid, patch, 3).swapaxes(2, 3)
         patches = patches.reshape(-1, config.patches, pixels)
-        return ops.linear(patches, kernel, bias, config.dtype) + positions[None]
+        # Rounding pixels to bfloat16 would cost as much accuracy as all the blocks' rounding.
+        embedded = jnp.dot(patches, kernel, precision=product_precision(config.dtype))
+        return embedded + (positions + bias[None])[None]

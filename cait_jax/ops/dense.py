@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from cait_jax.ops.precision import product_precision
@@ -31,7 +32,14 @@ def linear(
 
 @jax.custom_vjp
 def _affine(x: Array, kernel: Array, bias: Array) -> Array:
-    y = _product(_rows(x), kernel, (1, 0)) + bias.astype(x.dtype)[None]
+    def summed_in(dtype: DTypeLike) -> Array:
+        y = _product(_rows(x), kernel, (1, 0), dtype) + bias.astype(dtype)[None]
+        return y.astype(x.dtype)
+
+    # A CPU is faster if it rounds in whatever reads the result; a GPU, if in the product itself.
+    y = jax.lax.platform_dependent(
+        cpu=lambda: summed_in(jnp.float32), default=lambda: summed_in(x.dtype)
+    )
     return y.reshape(*x.shape[:-1], len(bias))
 
 
@@ -48,10 +56,12 @@ def _rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def _product(a: Array, b: Array, contracted: tuple[int, int]) -> Array:
+def _product(
+    a: Array, b: Array, contracted: tuple[int, int], result: DTypeLike | None = None
+) -> Array:
     """Autodiff would spell these with transposes, which halve a CPU's bfloat16 rate."""
     axes = (contracted[:1], contracted[1:]), ((), ())
-    return jax.lax.dot_general(a, b, axes, precision=product_precision(a.dtype))
+    return jax.lax.dot_general(a, b, axes, product_precision(a.dtype), result)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
