@@ -118,7 +118,9 @@ def main() -> None:
     parser.add_argument("--train", nargs="*", type=int, default=[128] if on_gpu else [16])
     parser.add_argument("--rounds", type=int, default=5 if on_gpu else 3)
     parser.add_argument("--at_once", type=int, default=6 if on_gpu else 1, help="cases compiling")
-    parser.add_argument("--eager_only", action="store_true", help="skip torch.compile")
+    parser.add_argument(
+        "--compile", choices=("whole", "blocks", "nothing"), default="whole" if on_gpu else "blocks"
+    )
     parser.add_argument("--timm_python", default=sys.executable)
     parser.add_argument("--output", type=Path, help="a .md file; the raw figures go beside it")
     arguments = parser.parse_args()
@@ -130,11 +132,12 @@ def main() -> None:
         for model in arguments.models:
             folder = f"{scratch}/{model}"
             flops[model] = 2 * multiply_adds(export_weights(model, Path(folder)).config)
-            # On a GPU, a quarter of the batch above 224 px, where timm needs six times the memory.
-            share = 4 if on_gpu and int(model.split("@")[1]) > 224 else 1
-            jobs = [(False, b) for b in arguments.infer] + [(True, b) for b in arguments.train]
+            # Above 224 px timm needs six times the memory, so the largest jobs get a quarter.
+            share = 4 if int(model.split("@")[1]) > 224 else 1
+            jobs = [(False, batch // share if on_gpu else batch) for batch in arguments.infer]
+            jobs += [(True, batch // share) for batch in arguments.train]
             cases += [
-                Case(model, folder, training, max(batch // share, 1), p, not arguments.eager_only)
+                Case(model, folder, training, max(batch, 1), p, arguments.compile)
                 for p, (training, batch) in itertools.product(arguments.precisions, jobs)
             ]
         for start in range(0, len(cases), arguments.at_once):

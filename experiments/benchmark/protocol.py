@@ -19,7 +19,7 @@ class Case:
     training: bool
     batch: int
     precision: str
-    compile: bool
+    compile: str  # What torch.compile is given: the "whole" model, its "blocks", or "nothing".
 
     @property
     def variant(self) -> str:

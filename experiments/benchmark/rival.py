@@ -1,5 +1,6 @@
 """timm's side: eager and under `torch.compile`, with fused AdamW and autocast."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -70,7 +71,13 @@ def main() -> None:
         logits = model(images(case, 2)).tolist()
     model.train(case.training)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0.05, fused=True)
-    models = {"eager": model} | ({"compiled": torch.compile(model)} if case.compile else {})
+    models = {"eager": model}
+    if case.compile == "whole":
+        models["compiled"] = torch.compile(model)
+    elif case.compile == "blocks":  # One compile serves them all, which a CPU can afford.
+        models["compiled"] = copy.deepcopy(model, {id(p): p for p in model.parameters()})
+        for block in models["compiled"].blocks:
+            block.compile()
     jobs = {name: job(case, variant, optimizer) for name, variant in models.items()}
     for call in [*reversed(jobs.values())] * (1 if DEVICE == "cpu" else 2):
         call()
