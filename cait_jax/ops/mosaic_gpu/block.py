@@ -56,7 +56,6 @@ class Block:
     tokens: int
     warpgroups: int
     columns: int = 16  # Per warpgroup and step.
-    stages: int = 1  # How many steps ahead columns are fetched.
     interpret: Any = None
 
     @property

@@ -116,30 +116,24 @@ class Rows(Buffer):
 
 
 class Columns(Buffer):
-    """The tokens that warpgroup `of` meets in a sweep, fetched ahead of their step."""
+    """The tokens that warpgroup `of` meets in a sweep. Each step's are fetched as the last's go."""
 
     def __init__(self, block: Block, heads: Heads, of: Index) -> None:
-        super().__init__(block, heads, block.columns, slots=block.warpgroups * block.stages)
+        super().__init__(block, heads, block.columns, slots=block.warpgroups)
         self.of = of
 
     def start(self, refs: Any) -> None:
         super().start(refs)
-        for step in range(min(self.block.stages, self.block.steps)):
-            self._fetch(step)
+        self._fetch(0)
 
     def acquire(self, step: Index) -> list[Ref]:
         """Waits for the step's tokens and gives a [columns, channels] matrix per head."""
-        self.wait(self._slot(step))
-        return self.per_head(pinned(self._slot(step), step))
+        self.wait(self.block.warpgroup)
+        return self.per_head(pinned(self.block.warpgroup, step))
 
     def release(self, step: Index) -> None:
-        """Refills the step's slot. A `commit_smem` must have shown that all warps are done."""
-        step += self.block.stages
-        pl.when(step < self.block.steps)(lambda: self._fetch(step))
+        """Fetches the next step's. A `commit_smem` must have shown that all warps are done."""
+        pl.when(step + 1 < self.block.steps)(lambda: self._fetch(step + 1))
 
     def _fetch(self, step: Index) -> None:
-        self.load(self._slot(step), self.block.first_column(step, self.of))
-
-    def _slot(self, step: Index) -> Index:
-        stages = self.block.stages
-        return self.block.warpgroup * stages + (lax.rem(step, stages) if stages > 1 else 0)
+        self.load(self.block.warpgroup, self.block.first_column(step, self.of))

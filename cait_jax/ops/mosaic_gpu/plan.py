@@ -27,10 +27,7 @@ class Plan:
     @classmethod
     def of(cls, tokens: int, mixing: HeadMixing, interpret: Any) -> "Plan":
         key_heads, softmax_heads = mixing.logits_kernel.shape
-        if key_heads <= 4:  # Steps are short, and two blocks fit on a multiprocessor.
-            block = Block(tokens, warpgroups=1, stages=2, interpret=interpret)
-        else:
-            block = Block(tokens, warpgroups=2, interpret=interpret)
+        block = Block(tokens, warpgroups=1 if key_heads <= 4 else 2, interpret=interpret)
         return cls(block, key_heads, softmax_heads, len(mixing.weights_bias))
 
     @property
@@ -45,7 +42,7 @@ class Plan:
     @property
     def correlates_with_d_queries(self) -> bool:
         """Whether one sweep has room for both the first map's gradient and the queries'."""
-        return self.key_heads <= 4
+        return self.key_heads <= 6
 
     def split(self, qkv: Ref) -> tuple[Heads, Heads, Heads]:
         keys = self.key_heads
