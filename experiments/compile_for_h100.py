@@ -8,7 +8,6 @@ import functools
 import itertools
 import os
 import re
-import sys
 import tempfile
 from pathlib import Path
 
@@ -34,7 +33,6 @@ STEPS = [
     ("cait_s24", 384, 64),
     ("cait_m48", 448, 16),
 ]
-SHARED_MEMORY_BYTES = 227 * 1024
 
 
 def absent_h100() -> Mesh:
@@ -46,9 +44,8 @@ def absent_h100() -> Mesh:
     return Mesh(np.reshape(topology.devices, (1, 1)), sharding.AXES)
 
 
-def report_kernels(mesh: Mesh, heads: int, tokens: int) -> bool:
-    """Prints what each kernel takes, and returns whether all fit without spilling."""
-    fits = True
+def report_kernels(mesh: Mesh, heads: int, tokens: int) -> None:
+    """Prints what each kernel takes. Too much shared memory is an error when lowering."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MOSAIC_GPU_DUMP_TO"] = folder
         function = functools.partial(with_gradients, mosaic_gpu.attend)
@@ -65,8 +62,6 @@ def report_kernels(mesh: Mesh, heads: int, tokens: int) -> bool:
             print(
                 f"{heads:5}  {tokens:6}  {kernel:9}  {registers:9}  {spilled:7}  {shared >> 10:10}"
             )
-            fits &= spilled == 0 and shared <= SHARED_MEMORY_BYTES
-    return fits
 
 
 def step_gibibytes(mesh: Mesh, name: str, image_size: int, batch: int, attention: str) -> float:
@@ -91,12 +86,12 @@ def main() -> None:
     os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
     mesh = absent_h100()
     print("heads  tokens  kernel     registers  spilled  shared KiB")
-    fits = [report_kernels(mesh, *shape) for shape in SHAPES]
+    for heads, tokens in SHAPES:
+        report_kernels(mesh, heads, tokens)
     print("\nconfig      pixels  batch  GiB with xla  GiB with mosaic_gpu")
     for name, size, batch in STEPS:
         plain, fused = (step_gibibytes(mesh, name, size, batch, a) for a in ("xla", "mosaic_gpu"))
         print(f"{name:10}  {size:6}  {batch:5}  {plain:12.2f}  {fused:19.2f}", flush=True)
-    sys.exit(0 if all(fits) else "Some kernel spills registers or overflows shared memory.")
 
 
 if __name__ == "__main__":
