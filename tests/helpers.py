@@ -21,6 +21,7 @@ TINY_RUN = {
     "model.depth": 2,
     "model.width": 16,
     "model.heads": 2,
+    "model.mlp_ratio": 4,
     "model.patch_size": 14,
     "augment.label_smoothing": 0.1,
     "train.learning_rate": 3e-3,

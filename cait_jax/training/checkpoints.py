@@ -123,7 +123,7 @@ class Checkpoints:
         # Each process reads alone, so that one that meets damage leaves no other at a barrier.
         context = ocp.Context()
         context.multiprocessing.active_processes = {jax.process_index()}
-        context.multiprocessing.primary_host = None
+        context.multiprocessing.primary_host = jax.process_index()
         with context:
             notes = ocp.checkpointables_metadata(path).custom_metadata
             storage.require_version(notes, FORMAT_VERSION, path)

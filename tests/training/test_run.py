@@ -89,8 +89,8 @@ def test_a_bad_newest_checkpoint_is_set_aside(damage, unfinished, finished, capl
     content = bytearray(file.read_bytes())
     if damage == "truncate":
         file.write_bytes(content[:100])
-    elif damage == "flip":
-        content[len(content) // 2] ^= 0x10
+    elif damage == "flip":  # Early in the file are weights, which Orbax reads without a check.
+        content[len(content) // 8] ^= 0x10
         file.write_bytes(content)
     elif damage == "metadata":
         (newest / "_CHECKPOINT_METADATA").unlink()
