@@ -168,5 +168,7 @@ def _checksums(state: TrainState) -> dict[str, dict[str, jax.Array]]:
     return jax.tree.map(checksum, _parts(state))
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
+    while error.__cause__ is not None:  # Orbax wraps what the storage said.
+        error = error.__cause__
     return f"{type(error).__name__}: {error}".partition("\n")[0][:200]

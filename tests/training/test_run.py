@@ -39,10 +39,6 @@ def unfinished(finished, tmp_path):
     return workdir
 
 
-def largest_file(folder):
-    return max((f for f in folder.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
-
-
 def test_a_finished_workdir(finished):
     names = {path.name for path in finished.iterdir()}
     assert {"config.json", "curves.png", "model", "model_ema", "best"} <= names
@@ -82,16 +78,15 @@ def test_without_a_workdir_nothing_stays_and_the_step_compiles_once(
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("damage", ["truncate", "flip", "metadata", "unfinished"])
+@pytest.mark.parametrize("damage", ["truncate", "values", "metadata", "unfinished"])
 def test_a_bad_newest_checkpoint_is_set_aside(damage, unfinished, finished, caplog):
     newest = unfinished / "checkpoints/9"
-    file = largest_file(newest / "params")
-    content = bytearray(file.read_bytes())
     if damage == "truncate":
-        file.write_bytes(content[:100])
-    elif damage == "flip":  # Early in the file are weights, which Orbax reads without a check.
-        content[len(content) // 8] ^= 0x10
-        file.write_bytes(content)
+        for file in newest.glob("params/ocdbt.process_0/d/*"):
+            file.write_bytes(file.read_bytes()[:100])
+    elif damage == "values":  # Orbax reads these without complaint; only the checksums can tell.
+        shutil.rmtree(newest / "params")
+        shutil.copytree(unfinished / "checkpoints/6/params", newest / "params")
     elif damage == "metadata":
         (newest / "_CHECKPOINT_METADATA").unlink()
     else:
