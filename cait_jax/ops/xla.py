@@ -8,7 +8,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from cait_jax.ops.mixing import HeadMixing
 from cait_jax.ops.precision import product_precision
@@ -21,7 +21,7 @@ _FEW_TOKENS = 100  # Up to here, the attention tensor is no larger than the othe
 def attend(
     qkv: Float[Array, "batch tokens 3 heads channels"], mixing: HeadMixing
 ) -> Float[Array, "batch tokens heads channels"]:
-    by_platform = functools.partial(jax.lax.platform_dependent, cpu=_on_cpu, default=_attend)
+    by_platform = functools.partial(jax.lax.platform_dependent, cpu=_on_cpu, default=_padded)
     if qkv.shape[1] <= _FEW_TOKENS:
         return by_platform(qkv, mixing)
     return jax.checkpoint(by_platform, prevent_cse=False)(qkv, mixing)
@@ -39,13 +39,24 @@ def _on_cpu(qkv: Array, mixing: HeadMixing) -> Array:
     return y[:, 0].astype(qkv.dtype)
 
 
+def _padded(qkv: Array, mixing: HeadMixing) -> Array:
+    """Matrix units want multiples of 8. Left to itself, XLA pads the attention tensor each time."""
+    tokens = qkv.shape[1]
+    qkv = jnp.pad(qkv, ((0, 0), (0, -tokens % 8), (0, 0), (0, 0), (0, 0)))
+    return _attend(qkv, mixing, real=jnp.arange(qkv.shape[1]) < tokens)[:, :tokens]
+
+
 def _attend(
-    qkv: Float[Array, "batch tokens 3 heads channels"], mixing: HeadMixing
+    qkv: Float[Array, "batch tokens 3 heads channels"],
+    mixing: HeadMixing,
+    real: Bool[Array, " tokens"] | None = None,
 ) -> Float[Array, "batch tokens heads channels"]:
     q, k, v = jnp.unstack(qkv.transpose(2, 3, 0, 1, 4))
     product = functools.partial(jnp.einsum, precision=product_precision(qkv.dtype))
     # The first bias cancels in the softmax, and the second adds a multiple of the sum of values.
     logits = _mix(product("hbqc,hbkc->hbqk", q, k), mixing.logits_kernel * q.shape[-1] ** -0.5)
+    if real is not None:  # The padding's values are zero, so the second bias is safe from it.
+        logits = jnp.where(real[None, None, None], logits, -jnp.inf)
     weights = jax.nn.softmax(logits.astype(jnp.float32)).astype(qkv.dtype)
     y = product("hbqk,hbkc->hbqc", _mix(weights, mixing.weights_kernel), v)
     total = v.sum(axis=2, keepdims=True, dtype=jnp.float32)
