@@ -16,8 +16,7 @@ IMPLEMENTATIONS = ("auto", "xla", "reference", "mosaic_gpu", "pallas_tpu")
 
 # Where `mosaic_gpu` has been run, found right and found faster than XLA: see docs/attention.md.
 _PROVEN_DEVICE = "H100"
-_PROVEN_HEADS = (8,)
-_PROVEN_TOKENS = range(64, 785)
+_PROVEN_TOKENS = {8: (196,)}  # By number of heads.
 
 
 def talking_heads_attention(
@@ -44,10 +43,8 @@ def choose_implementation(
     """Resolves "auto", and checks that a named back end can serve this device and shape."""
     require_choice("model.attention", name, IMPLEMENTATIONS)
     if name == "auto":
-        proven = _PROVEN_DEVICE in device_kind() and heads in _PROVEN_HEADS
-        if proven and tokens in _PROVEN_TOKENS and not _mosaic_gpu_lacks(heads, channels, dtype):
-            return "mosaic_gpu"
-        return "xla"
+        proven = _PROVEN_DEVICE in device_kind() and tokens in _PROVEN_TOKENS.get(heads, ())
+        return "mosaic_gpu" if proven and not _mosaic_gpu_lacks(heads, channels, dtype) else "xla"
 
     lack = None
     if name == "mosaic_gpu":

@@ -32,6 +32,11 @@ def choose(name, kind, **shape):
         return attention.choose_implementation(name, **shape)
 
 
+@needs_mosaic_gpu
+def test_auto_is_the_kernel_where_it_is_proven():
+    assert choose("auto", H100) == "mosaic_gpu"
+
+
 @pytest.mark.parametrize(
     ("kind", "shape"),
     [
@@ -41,6 +46,7 @@ def choose(name, kind, **shape):
         (H100, {"dtype": "float32"}),
         (H100, {"channels": 64}),
         (H100, {"tokens": 4}),
+        (H100, {"heads": 16}),
     ],
 )
 def test_auto_is_xla_where_no_kernel_is_proven(kind, shape):

@@ -1,5 +1,6 @@
 """Talking-heads attention as Mosaic GPU kernels for Hopper. docs/attention.md has the design."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -22,61 +23,65 @@ def attend(
     """`interpret` is for running without a GPU: Pallas's `InterpretGPUParams`."""
     batch, tokens, _, heads, channels = qkv.shape
     packed = qkv.reshape(batch, tokens, 3 * heads, channels)
-    first, first_bias, second, second_bias = (x.astype(jnp.float32) for x in mixing)
+    mixing = jax.tree.map(lambda x: x.astype(jnp.float32), mixing)
 
     # The output is a sum over the softmax's heads, so it can be found a group at a time.
-    def share(start: int) -> Output:
-        group = slice(start, start + MOST_HEADS)
-        maps = HeadMixing(
-            first[:, group], first_bias[group], second[group], second_bias * (not start)
-        )
-        return _attend(packed, maps, interpret)
-
-    return sum(map(share, range(MOST_HEADS, heads, MOST_HEADS)), share(0))
+    first, *rest = (
+        _attend(interpret, packed, _for_softmax_heads(mixing, start))
+        for start in range(0, heads, MOST_HEADS)
+    )
+    return sum(rest, first)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _attend(qkv: Packed, mixing: HeadMixing, interpret: Any) -> Output:
-    return _forward(qkv, mixing, interpret)[0]
+def _for_softmax_heads(mixing: HeadMixing, start: int) -> HeadMixing:
+    group = slice(start, start + MOST_HEADS)
+    return HeadMixing(
+        mixing.logits_kernel[:, group],
+        mixing.logits_bias[group],
+        mixing.weights_kernel[group],
+        mixing.weights_bias if start == 0 else jnp.zeros_like(mixing.weights_bias),
+    )
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _run_forward(qkv: Packed, mixing: HeadMixing, interpret: Any) -> tuple[Output, Array]:
-    return forward(Plan.of(qkv.shape[1], mixing, interpret), qkv, mixing)
+def _for_value_heads(start: Array, qkv: Packed, mixing: HeadMixing) -> tuple[Packed, HeadMixing]:
+    qk, v = jnp.split(qkv, [2 * len(mixing.logits_kernel)], axis=2)
+    mixing = mixing._replace(
+        weights_kernel=_value_heads(start, mixing.weights_kernel, axis=1),
+        weights_bias=_value_heads(start, mixing.weights_bias, axis=0),
+    )
+    return jnp.concatenate([qk, _value_heads(start, v, axis=2)], axis=2), mixing
 
 
-def _forward(qkv: Packed, mixing: HeadMixing, interpret: Any) -> tuple[Output, Any]:
-    out, log_norms = _run_forward(qkv, mixing, interpret)
+def _value_heads(start: Array, x: Array, axis: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(x, start, SPARE_HEADS, axis)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(interpret: Any, qkv: Packed, mixing: HeadMixing) -> Output:
+    return _forward(interpret, qkv, mixing)[0]
+
+
+def _forward(interpret: Any, qkv: Packed, mixing: HeadMixing) -> tuple[Output, Any]:
+    out, log_norms = forward(Plan.of(qkv.shape[1], mixing, interpret), qkv, mixing)
     return out, (qkv, mixing, log_norms)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _backward(interpret: Any, saved: Any, d_out: Output) -> tuple[Packed, HeadMixing]:
     qkv, mixing, log_norms = saved
     plan = Plan.of(qkv.shape[1], mixing, interpret)
-    if not plan.crowded or plan.value_heads <= SPARE_HEADS:
+    if not plan.crowded:
         return backward(plan, qkv, mixing, log_norms, d_out)
 
     # Each value head makes its own part of the output, so they too can go a group at a time.
     def add_group(total: Any, start: Array) -> tuple[Any, None]:
-        def some(x: Array, axis: int, offset: int = 0) -> Array:
-            return jax.lax.dynamic_slice_in_dim(x, offset + start, SPARE_HEADS, axis)
-
-        def select(qkv: Packed, mixing: HeadMixing) -> tuple[Packed, HeadMixing]:
-            qk = 2 * plan.key_heads
-            return jnp.concatenate([qkv[:, :, :qk], some(qkv, 2, qk)], axis=2), mixing._replace(
-                weights_kernel=some(mixing.weights_kernel, 1),
-                weights_bias=some(mixing.weights_bias, 0),
-            )
-
-        group, scatter = jax.vjp(select, qkv, mixing)
-        gradients = _backward(interpret, (*group, log_norms), some(d_out, 2))
+        group, scatter = jax.vjp(functools.partial(_for_value_heads, start), qkv, mixing)
+        smaller = dataclasses.replace(plan, value_heads=SPARE_HEADS)
+        gradients = backward(smaller, *group, log_norms, _value_heads(start, d_out, axis=2))
         return jax.tree.map(jnp.add, total, scatter(gradients)), None
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (qkv, mixing))
-    d_qkv, d_mixing = jax.lax.scan(add_group, zeros, jnp.arange(0, plan.value_heads, SPARE_HEADS))[
-        0
-    ]
+    starts = jnp.arange(0, plan.value_heads, SPARE_HEADS)
+    (d_qkv, d_mixing), _ = jax.lax.scan(add_group, zeros, starts)
     return d_qkv.astype(qkv.dtype), d_mixing
 
 

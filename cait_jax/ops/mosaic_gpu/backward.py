@@ -4,6 +4,7 @@ Every sweep recomputes the probabilities from q, k and the denominators. No bloc
 another writes, so the gradients are the same on every run.
 """
 
+import functools
 import operator
 
 import jax
@@ -25,6 +26,7 @@ from cait_jax.ops.mosaic_gpu.tiles import CHANNELS, ROWS, Index, PerHead, Ref
 _WEIGHTS, _LOGITS = range(2)
 
 
+@functools.partial(jax.jit, static_argnums=0)  # Traced once, however often it is used.
 def backward(
     plan: Plan,
     qkv: Float[Array, "batch tokens all_heads channels"],
@@ -159,7 +161,7 @@ class _KeyKernel(_Kernel):
             self.plan.in_groups(self.k.size)(self.find_d_keys)
 
     def find_d_values(self) -> None:
-        block, mixer = self.plan.block, self.mixer
+        block, mixer = self.plan.light, self.mixer
         dots, log_norm = Dots(block, self.keys, self.q), ColumnStatistic(block, self.log_norms)
         d_v = WeightedSum(block, self.d_out, self.d_v, 0, self.v.size)
 

@@ -4,6 +4,8 @@ Flash attention needs only one because it can normalise last. Here the second ma
 with different denominators, so those must be known first.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -19,6 +21,7 @@ from cait_jax.ops.mosaic_gpu.statistics import MASKED, LogSumExp, RowStatistic, 
 from cait_jax.ops.mosaic_gpu.tiles import Index, PerHead, Ref
 
 
+@functools.partial(jax.jit, static_argnums=0)  # Traced once, however often it is used.
 def forward(
     plan: Plan, qkv: Float[Array, "batch tokens all_heads channels"], mixing: HeadMixing
 ) -> tuple[Float[Array, "batch tokens heads channels"], Float[Array, "batch heads padded_tokens"]]:
@@ -52,7 +55,7 @@ class _Kernel:
             self.plan.in_groups(self.v.size)(self.find_output)
 
     def find_denominators(self) -> None:
-        block = self.plan.block
+        block = self.plan.light
         dots = Dots(block, self.queries, self.k)
 
         def terms(step: Index) -> list[PerHead]:
@@ -64,7 +67,7 @@ class _Kernel:
         block.sweep(terms, [LogSumExp(self.log_norm)], [dots], first)
 
     def find_output(self, first_head: Index, heads: int) -> None:
-        block = self.plan.block
+        block = self.plan.light
         dots = Dots(block, self.queries, self.k)
         out = WeightedSum(block, self.v, self.out, first_head, heads)
 

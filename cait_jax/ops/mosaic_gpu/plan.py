@@ -35,9 +35,14 @@ class Plan:
         return self.key_heads > MOST_HEADS
 
     @property
+    def light(self) -> Block:
+        """The block for a sweep that needs fewer registers than those of d_queries and d_keys."""
+        return dataclasses.replace(self.block, columns=32) if self.key_heads <= 4 else self.block
+
+    @property
     def correlating(self) -> Block:
         """The block for a sweep with a `Correlation` and no `WeightedSum`."""
-        return dataclasses.replace(self.block, columns=8) if self.crowded else self.block
+        return dataclasses.replace(self.block, columns=8) if self.crowded else self.light
 
     @property
     def correlates_with_d_queries(self) -> bool:
