@@ -81,19 +81,21 @@ def main() -> None:
         call = training_step(case, model.params)
     else:
         call = functools.partial(model, jnp.asarray(case.images(case.batch)))
+        jax.block_until_ready(call())
     logits = model(case.images(2)).tolist()
-    jax.block_until_ready(call())
-    serve(
-        facts=lambda: {
+
+    def facts() -> dict[str, Any]:
+        jax.block_until_ready(call())  # Only now does a training step take its memory.
+        return {
             "logits": logits,
             "activation_bytes": activation_bytes(model, case) if case.training else 0,
             "product_rate": product_rate(case),
             "hardware": hardware(),
             "versions": f"JAX {jax.__version__}",
             "attention": cost.attention_implementation(model.config),
-        },
-        time=lambda: {"ours": case.batch * per_second(call, jax.block_until_ready)},
-    )
+        }
+
+    serve(facts=facts, time=lambda: {"ours": case.batch * per_second(call, jax.block_until_ready)})
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """timm's side: eager and under `torch.compile`, with fused AdamW and autocast."""
 
 import copy
+import time
 from collections.abc import Callable
 from typing import Any
 
 import timm
 import torch
+import torch._functorch.config
 
 from experiments.benchmark.protocol import Case, given_case, per_second, serve
 
@@ -61,9 +63,24 @@ def wait(_: object = None) -> None:
         torch.cuda.synchronize()
 
 
+def warm_up(call: Callable[[], Any]) -> None:
+    """Other cases are compiling on the same device, so this waits for memory and gives it back."""
+    for attempt in range(60):
+        try:
+            call()
+            return
+        except torch.OutOfMemoryError:
+            if attempt == 59:
+                raise
+        finally:
+            torch.cuda.empty_cache()
+        time.sleep(1)
+
+
 def main() -> None:
     case = given_case()
     torch.backends.cudnn.benchmark = True
+    torch._functorch.config.force_non_lazy_backward_lowering = True  # Holding no activations.
     rate = DROP_PATH.get(case.variant, 0.1)
     model = timm.create_model(f"local-dir:{case.folder}", pretrained=True, drop_path_rate=rate)
     model = model.to(DEVICE, memory_format=torch.channels_last).eval()
@@ -79,9 +96,8 @@ def main() -> None:
         for block in models["compiled"].blocks:
             block.compile()
     jobs = {name: job(case, variant, optimizer) for name, variant in models.items()}
-    for call in [*reversed(jobs.values())] * (1 if DEVICE == "cpu" else 2):
-        call()
-    torch.cuda.empty_cache()  # Other cases are using the device too.
+    for call in reversed(jobs.values()):
+        warm_up(call)
     serve(
         facts=lambda: {
             "logits": logits,
