@@ -2,13 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import signal
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,6 +18,7 @@ from cait_jax.history import Row
 from cait_jax.model.inspection import BRANCHES
 from cait_jax.model.parameters import Params
 from cait_jax.training.checkpoints import Checkpoints
+from cait_jax.training.feed import device_batches, device_votes
 from cait_jax.training.interruption import Interrupted, catching_signals
 from cait_jax.training.logbook import Logbook
 from cait_jax.training.meter import Meter
@@ -43,9 +40,16 @@ class Loop:
     """Takes up the run in `workdir` where it stands. All processes must call it together."""
 
     def __init__(
-        self, plan: Plan, given: Given, splits: tuple[data.Split, data.Split], workdir: epath.Path
+        self,
+        plan: Plan,
+        given: Given,
+        splits: tuple[data.Split, data.Split],
+        workdir: epath.Path,
+        *,
+        keep_files: bool,
     ) -> None:
-        self.plan, self.workdir = plan, workdir
+        """Without `keep_files`, only what a resume would need is saved."""
+        self.plan, self.workdir, self.keep_files = plan, workdir, keep_files
         self.train_split, self.eval_split = splits
         self.checkpoints = Checkpoints(workdir / "checkpoints", plan)
         restored = self.checkpoints.restore()
@@ -55,26 +59,25 @@ class Loop:
         whole = jax.tree.map(lambda _: sharding.replicated(plan.mesh), given.teacher)
         self.teacher_params = sharding.to_devices(given.teacher, whole)
 
-    def run(self, *, keep_files: bool) -> None:
+    def run(self) -> None:
         """Trains to the last step, or raises `Interrupted` with the work saved."""
         plan, train = self.plan, self.plan.config.train
-        self.keep_files = keep_files
         self.logbook.rewrite()
         with contextlib.ExitStack() as stack:
-            batches = stack.enter_context(self._batches())
+            batches = stack.enter_context(device_batches(plan, self.train_split, self.step))
             step = trace_step(plan, self.teacher_params).lower().compile()
             if plan.config.init_from and not self.logbook.rows and self.step == 0:
                 self.logbook.add({"step": 0} | self._evaluate())
             signals = stack.enter_context(catching_signals())
             stack.callback(self.checkpoints.wait)
             progress = stack.enter_context(console.Progress("step", plan.steps, self.step))
-            profiler = stack.enter_context(contextlib.ExitStack())
+            profiler, ballots = stack.enter_context(contextlib.ExitStack()), device_votes(plan)
 
             while self.step < plan.steps:
                 self._profile(profiler)
                 started = time.perf_counter()
                 overdue = time.monotonic() - self.checkpoints.time > 60 * train.checkpoint_minutes
-                votes = self._votes[bool(signals), overdue]
+                votes = ballots[bool(signals), overdue]
                 batch = next(batches)
                 waiting = time.perf_counter() - started
                 self.state, report = step(self.state, batch, self.teacher_params, votes)
@@ -86,7 +89,7 @@ class Loop:
 
                 stop, save = report.votes
                 stop |= jax.process_count() == 1 and bool(signals)  # Alone, there is no vote.
-                if stop or save or self._is_due(train.checkpoint_every, at_end=keep_files):
+                if stop or save or self._is_due(train.checkpoint_every, at_end=self.keep_files):
                     self._save()
                 self.checkpoints.poll()
                 if stop:
@@ -103,46 +106,6 @@ class Loop:
                 native.save(weights, self.workdir / name, step=self.step)
         return weights
 
-    @contextlib.contextmanager
-    def _batches(self) -> Iterator[Iterator[data.TrainBatch]]:
-        """Global batches; each is sent to the devices while the step before it runs."""
-        plan, config = self.plan, self.plan.config
-        with (
-            data.train_batches(
-                self.train_split,
-                plan.preprocessing,
-                config.augment,
-                batch_size=config.train.batch_size,
-                seed=config.seed,
-                start_step=self.step,
-                rows=sharding.host_rows(config.train.batch_size, plan.mesh),
-                workers=config.data.workers,
-            ) as rows,
-            ThreadPoolExecutor(1) as sender,
-        ):
-
-            def fetch() -> data.TrainBatch:
-                return sharding.to_global(next(rows), plan.mesh)
-
-            def ahead(remaining: int) -> Iterator[data.TrainBatch]:
-                upcoming = sender.submit(fetch)
-                for _ in range(remaining - 1):
-                    current, upcoming = upcoming, sender.submit(fetch)
-                    yield current.result()
-                yield upcoming.result()
-
-            yield ahead(plan.steps - self.step)
-
-    @functools.cached_property
-    def _votes(self) -> dict[tuple[bool, bool], Any]:
-        """This host's possible answers to "stop?" and "save?", ready on its devices."""
-        return {
-            answers: sharding.to_global(
-                np.array([answers] * jax.local_device_count()), self.plan.mesh
-            )
-            for answers in ((False, False), (False, True), (True, False), (True, True))
-        }
-
     def _is_due(self, every: int | None, *, at_end: bool = True) -> bool:
         return (every is not None and self.step % every == 0) or (
             at_end and self.step == self.plan.steps
@@ -155,9 +118,10 @@ class Loop:
         progress.advance(1, note, milestone=is_logged)
         if is_logged:
             row["train/learning_rate"], self.meter = float(report.learning_rate), Meter()
-        row = (row if is_logged else {}) | (
-            self._evaluate() if self._is_due(self.plan.eval_every) else {}
-        )
+        else:
+            row = {}
+        if self._is_due(self.plan.eval_every):
+            row |= self._evaluate()
         if row:
             self.logbook.add({"step": self.step} | row)
 

@@ -116,7 +116,7 @@ def _train(
 
     console.say(introduce(plan))
     console.say(f"{len(splits[0]):,} training and {len(splits[1]):,} evaluation images")
-    loop = Loop(plan, given, splits, workdir)
+    loop = Loop(plan, given, splits, workdir, keep_files=keep)
     require(
         loop.step or not (workdir / "model" / "config.json").exists(),
         f"{workdir} has a model but no checkpoint to go on from. "
@@ -128,7 +128,7 @@ def _train(
         if hosts.is_leader():
             storage.write_json(workdir / "config.json", description)
     if loop.step < plan.steps:
-        loop.run(keep_files=keep)
+        loop.run()
     if not keep:
         return plan.weights(sharding.to_host(loop.state.params, plan.mesh))
 
