@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.augment.repeats = 1
 
     config.train.batch_size = 32
-    config.train.epochs = 4
+    config.train.epochs = 5
     config.train.min_steps = 60
     config.train.learning_rate = 1.5e-3
     config.train.final_learning_rate = 1e-6

@@ -27,7 +27,7 @@ def get_config() -> ConfigDict:
     config.augment.repeats = 1
 
     config.train.batch_size = 64
-    config.train.epochs = 28
+    config.train.epochs = 38
     config.train.learning_rate = 2e-3
     config.train.warmup_epochs = 6
     config.train.clip_norm = 1.0

@@ -62,8 +62,10 @@ def device_bytes() -> int | None:
 def microbatch_size(config: ModelConfig, rows: int, free_bytes: int | None) -> int:
     """The largest even split of a device's `rows` that fits in `free_bytes` (None: a CPU)."""
     budget = _CPU_ACTIVATION_BYTES if free_bytes is None else 0.7 * free_bytes
-    most = max(1, int(budget // activation_bytes(config, training=True)))
-    return max(size for size in range(1, min(most, rows) + 1) if rows % size == 0)
+    most = budget / activation_bytes(config, training=True)
+    even = max(size for size in range(1, rows + 1) if rows % size == 0 and size <= max(most, 1))
+    # A CPU's budget is soft, and image by image it would mostly be adding up gradients.
+    return rows if free_bytes is None and even == 1 and rows <= 4 * most else even
 
 
 def inference_batch_size(config: ModelConfig) -> int:

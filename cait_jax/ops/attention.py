@@ -15,8 +15,8 @@ from cait_jax.ops.mixing import HeadMixing
 IMPLEMENTATIONS = ("auto", "xla", "reference", "mosaic_gpu", "pallas_tpu")
 
 # Where `mosaic_gpu` has been run, found right and found faster than XLA: see docs/attention.md.
-_PROVEN_DEVICE = "H100"
-_PROVEN_TOKENS = {8: (196,)}  # By number of heads.
+_PROVEN_DEVICES = re.compile(r"\bH[12]00\b")
+_PROVEN_TOKENS = {4: (196,), 8: (196, 576)}  # By number of heads.
 
 
 def talking_heads_attention(
@@ -43,7 +43,7 @@ def choose_implementation(
     """Resolves "auto", and checks that a named back end can serve this device and shape."""
     require_choice("model.attention", name, IMPLEMENTATIONS)
     if name == "auto":
-        proven = _PROVEN_DEVICE in device_kind() and tokens in _PROVEN_TOKENS.get(heads, ())
+        proven = _PROVEN_DEVICES.search(device_kind()) and tokens in _PROVEN_TOKENS.get(heads, ())
         return "mosaic_gpu" if proven and not _mosaic_gpu_lacks(heads, channels, dtype) else "xla"
 
     lack = None

@@ -15,7 +15,7 @@ from cait_jax.ops.precision import product_precision
 
 Scores = Float[Array, "heads batch queries keys"]
 
-_FEW_TOKENS = 100  # Up to here, the attention tensor is no larger than the other activations.
+_FEW_TOKENS = 64  # Up to here, the attention tensor is no larger than the other activations.
 
 
 def attend(
