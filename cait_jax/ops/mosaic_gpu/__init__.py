@@ -63,6 +63,8 @@ def _attend(interpret: Any, qkv: Packed, mixing: HeadMixing) -> Output:
 
 def _forward(interpret: Any, qkv: Packed, mixing: HeadMixing) -> tuple[Output, Any]:
     out, log_norms = forward(Plan.of(qkv.shape[1], mixing, interpret), qkv, mixing)
+    # Else XLA runs the kernel a second time, to write straight into the scan's saved arrays.
+    out, log_norms = jax.lax.optimization_barrier((out, log_norms))
     return out, (qkv, mixing, log_norms)
 
 
