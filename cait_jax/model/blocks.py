@@ -29,10 +29,9 @@ class Block(nn.Module):
         start = nn.initializers.constant(config.gamma_start)
         shape = (config.width,) if config.scheme.weight_per == "channel" else ()
         names = gamma_names(config)
-        gammas: dict[str, Array] = {
-            name: self.param(name, start, shape) for name in dict.fromkeys(names)
-        }
-        self.gamma_1, self.gamma_2 = [gammas[name] for name in names] if names else (None, None)
+        gammas = {name: self.param(name, start, shape) for name in dict.fromkeys(names)}
+        self.gamma_1: Array | None = gammas[names[0]] if names else None
+        self.gamma_2: Array | None = gammas[names[1]] if names else None
 
     def add(self, x: Tokens, gamma: Array | None, branch: Tokens, drop: ops.Drop | None) -> Tokens:
         """x + drop(γ ⊙ branch), in float32: in bfloat16 a branch scaled by 1e-5 would vanish."""
