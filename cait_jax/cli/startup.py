@@ -8,12 +8,12 @@ import os
 import signal
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 import jax
 from tqdm.contrib import DummyTqdmFile
 
+from cait_jax.data import cache
 from cait_jax.errors import require
 
 
@@ -30,8 +30,7 @@ def configure_process() -> None:
     os.environ.setdefault("EPATH_USE_TF", "0")  # Else a gs:// path imports TensorFlow, if present.
 
     if jax.config.jax_compilation_cache_dir is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(cache / "cait-jax" / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(cache.root() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -33,6 +33,10 @@ def store(key: object, **arrays: np.ndarray) -> None:
             partial.unlink(missing_ok=True)
 
 
+def root() -> Path:
+    """The folder of all this package's caches."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cait-jax").expanduser()
+
+
 def _path(key: object) -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(root, "cait-jax", "data", f"{digest(key)}.npz")
+    return root() / "data" / f"{digest(key)}.npz"

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from cait_jax.errors import CaitError
+from cait_jax.errors import CaitError, require_range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,7 @@ class DataConfig:
             raise CaitError("data.source is empty. Give 'sample', 'tfds:<name>' or a folder.")
         if not 0 < self.holdout < 1:
             raise CaitError(f"data.holdout must lie strictly between 0 and 1, not {self.holdout}.")
-        if self.workers is not None:
-            _check_range("data.workers", self.workers, 0, math.inf)
+        require_range("data.", self, workers=(0, math.inf))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +42,7 @@ class Augmentation:
     repeats: int = 3  # differently augmented copies of each image in a batch; 1 is off
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            _check_range(f"augment.{name}", getattr(self, name), low, high)
+        require_range("augment.", self, **_RANGES)
 
 
 _RANGES = {
@@ -58,9 +56,3 @@ _RANGES = {
     "label_smoothing": (0, 1),
     "repeats": (1, math.inf),
 }
-
-
-def _check_range(name: str, value: float, low: float, high: float) -> None:
-    if not (low <= value <= high and math.isfinite(value)):
-        allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise CaitError(f"{name} must be {allowed}, not {value}.")

@@ -33,13 +33,13 @@ def abstract_state(plan: Plan) -> TrainState:
     )
 
 
-def state_shardings(plan: Plan) -> TrainState:
-    return jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
+def shardings_of(state: TrainState) -> TrainState:
+    return jax.tree.map(lambda leaf: leaf.sharding, state)
 
 
 def initial_state(plan: Plan, params: Params | None = None) -> TrainState:
     """Step 0, from `params` or from a random draw."""
-    shardings = state_shardings(plan)
+    shardings = shardings_of(abstract_state(plan))
     if params is not None:
         params = sharding.to_devices(params, shardings.params)
 

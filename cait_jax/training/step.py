@@ -15,7 +15,7 @@ from cait_jax.model.parameters import Params, flatten, unflatten
 from cait_jax.training.losses import training_loss
 from cait_jax.training.optimizer import is_trained, make_optimizer, schedule
 from cait_jax.training.plan import Plan
-from cait_jax.training.state import TrainState, abstract_state, state_shardings
+from cait_jax.training.state import TrainState, abstract_state, shardings_of
 
 
 class Report(NamedTuple):
@@ -106,13 +106,15 @@ def _mean_gradients(
 def trace_step(plan: Plan, teacher_params: Params | None = None) -> jax.stages.Traced:
     """The step for abstract arguments: `.lower().compile()` needs no data and no state."""
     by_rows, whole = sharding.by_rows(plan.mesh), sharding.replicated(plan.mesh)
+    state = abstract_state(plan)
+    shardings = shardings_of(state)
     step = tuned_jit(
         functools.partial(train_step, plan),
-        in_shardings=(state_shardings(plan), by_rows, whole, by_rows),
-        out_shardings=(state_shardings(plan), whole),
+        in_shardings=(shardings, by_rows, whole, by_rows),
+        out_shardings=(shardings, whole),
         donate_argnums=0,
     )
     batch = data.train_batch_spec(plan.config.train.batch_size, plan.model.image_size)
     teacher = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), teacher_params)
     votes = jax.ShapeDtypeStruct((plan.mesh.size, 2), jnp.bool_)
-    return step.trace(abstract_state(plan), batch, teacher, votes)
+    return step.trace(state, batch, teacher, votes)
