@@ -2,7 +2,7 @@
 
 import sys
 
-from cait_jax.cli import main
+from cait_jax.cli import launch
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(launch())

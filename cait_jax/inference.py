@@ -27,11 +27,13 @@ def run(
     """`readout(config, params, images)`, in chunks that fit, each padded to a power of two."""
     if not _is_outermost() or is_traced((params, images)):
         return _nested(readout)(config, params, images)
-    most = inference_batch_size(config)
+    most, on_cpu = inference_batch_size(config), jax.default_backend() == "cpu"
+    if on_cpu:  # One chunk's small operations leave cores idle, which a second chunk fills.
+        most = min(most, _power_of_two((len(images) + 1) // 2))
 
     def one(chunk: Any) -> Array:
         count = len(chunk)
-        padding = (1 << (count - 1).bit_length()) - count
+        padding = _power_of_two(count) - count
         if not padding:
             return _outermost(readout)(config, params, chunk)
         pad = np.pad if isinstance(chunk, np.ndarray) else jnp.pad
@@ -40,11 +42,14 @@ def run(
     if len(images) <= most:
         return one(images)
     chunks = (images[start : start + most] for start in range(0, len(images), most))
-    if jax.default_backend() != "cpu":
+    if not on_cpu:
         return jnp.concatenate([one(chunk) for chunk in chunks])
-    # One chunk's small operations leave cores idle, which a second chunk fills.
     with ThreadPoolExecutor(2) as pool:
         return jnp.concatenate(list(pool.map(lambda c: one(c).block_until_ready(), chunks)))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 @functools.cache

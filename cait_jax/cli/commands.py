@@ -14,7 +14,12 @@ def train(arguments: argparse.Namespace) -> None:
         startup.simulate_devices(arguments.dry_run)
         print(dry_run(config, int(arguments.device_gib * 2**30)))
         return
-    startup.join_hosts(arguments)
+    startup.join_hosts(
+        arguments.coordinator_address,
+        arguments.num_processes,
+        arguments.process_id,
+        arguments.startup_timeout,
+    )
     cait.train(config, arguments.workdir or f"runs/{config.name}")
 
 

@@ -1,6 +1,5 @@
 """Process-wide set-up: logging, the compilation cache, and joining the other hosts."""
 
-import argparse
 import glob
 import importlib.util
 import logging
@@ -15,6 +14,8 @@ from tqdm.contrib import DummyTqdmFile
 
 from cait_jax.data import cache
 from cait_jax.errors import require
+
+STARTUP_SECONDS = 300
 
 
 def configure_process() -> None:
@@ -40,26 +41,29 @@ def simulate_devices(count: int) -> None:
     jax.config.update("jax_num_cpu_devices", count)
 
 
-def join_hosts(arguments: argparse.Namespace) -> None:
+def join_hosts(
+    address: str | None = None,
+    count: int | None = None,
+    index: int | None = None,
+    seconds: int = STARTUP_SECONDS,
+) -> None:
     """Joins the other processes, if the flags or the environment say that there are any."""
-    address, count = arguments.coordinator_address, arguments.num_processes
-    flags = (address, count, arguments.process_id)
+    flags = (address, count, index)
     if flags == (None, None, None):
         if not (_under_slurm() or _on_tpu_pod()):
             return
         options: dict[str, Any] = {}
     else:
         require(
-            None not in flags and ":" in address and 0 <= arguments.process_id < count,
+            address and ":" in address and count and index in range(count),
             "Several hosts need --coordinator_address=HOST:PORT, --num_processes=N and "
             "--process_id, from 0 to N - 1, all three.",
         )
         options = {"cluster_detection_method": "deactivate"}
-        if address.startswith(("localhost:", "127.", "[::1]:")):  # Else it listens everywhere.
+        if str(address).startswith(("localhost:", "127.", "[::1]:")):  # Else it listens everywhere.
             options["coordinator_bind_address"] = address
 
     # When its own time runs out, JAX aborts the process with a stack trace.
-    seconds = arguments.startup_timeout
     message = (
         f"Error: not every host joined within {seconds} s. Start the same command on each, check "
         "that all can reach the coordinator, or raise --startup_timeout."

@@ -15,6 +15,9 @@ from cait_jax.model.network import CaiT
 
 Params = dict[str, Any]
 
+# Compiler options for drawing parameters: optimising the generator takes longer than running it.
+RUN_ONCE = {"xla_backend_optimization_level": 1}
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:

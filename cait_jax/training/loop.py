@@ -23,6 +23,7 @@ from cait_jax.training.interruption import Interrupted, catching_signals
 from cait_jax.training.logbook import Logbook
 from cait_jax.training.meter import Meter
 from cait_jax.training.plan import Given, Plan
+from cait_jax.training.programs import compiled
 from cait_jax.training.state import initial_state
 from cait_jax.training.step import Report, trace_step
 from cait_jax.weights import native
@@ -65,7 +66,7 @@ class Loop:
         self.logbook.rewrite()
         with contextlib.ExitStack() as stack:
             batches = stack.enter_context(device_batches(plan, self.train_split, self.step))
-            step = trace_step(plan, self.teacher_params).lower().compile()
+            step = compiled(trace_step(plan, self.teacher_params))
             if plan.config.init_from and not self.logbook.rows and self.step == 0:
                 self.logbook.add({"step": 0} | self._evaluate())
             signals = stack.enter_context(catching_signals())

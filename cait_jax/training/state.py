@@ -9,9 +9,10 @@ import optax
 from jaxtyping import Array, Int
 
 from cait_jax import sharding
-from cait_jax.model.parameters import Params, init_params, param_shapes
+from cait_jax.model.parameters import RUN_ONCE, Params, init_params, param_shapes
 from cait_jax.training.optimizer import make_optimizer
 from cait_jax.training.plan import Plan
+from cait_jax.training.programs import compiled
 
 
 class TrainState(NamedTuple):
@@ -46,7 +47,9 @@ def initial_state(plan: Plan, params: Params | None = None) -> TrainState:
     def create(seed: Int[Array, ""], params: Params | None) -> TrainState:
         return _fresh(plan, seed, params or init_params(plan.model, jax.random.key(seed)))
 
-    return jax.jit(create, out_shardings=shardings)(np.int32(plan.config.seed), params)
+    arguments = np.int32(plan.config.seed), params
+    program = jax.jit(create, out_shardings=shardings, compiler_options=RUN_ONCE)
+    return compiled(program.trace(*arguments))(*arguments)
 
 
 def _fresh(plan: Plan, seed: Int[Array, ""] | int, params: Params) -> TrainState:

@@ -100,7 +100,8 @@ def _mean_gradients(
     microbatches = jax.tree.map(lambda x: x.reshape(-1, plan.microbatch_size, *x.shape[1:]), rows)
     zero = jnp.float32(0), optax.tree.zeros_like(params, jnp.float32)
     total, _ = jax.lax.scan(accumulate, zero, microbatches)
-    return jax.lax.psum(total, sharding.AXES)
+    # Over one CPU device, XLA would still copy every gradient to sum it.
+    return jax.lax.psum(total, sharding.AXES) if plan.mesh.size > 1 else total
 
 
 def trace_step(plan: Plan, teacher_params: Params | None = None) -> jax.stages.Traced:

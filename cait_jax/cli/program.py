@@ -3,8 +3,7 @@
 import argparse
 import os
 import signal
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -15,11 +14,16 @@ from cait_jax.ops.precision import PRECISIONS
 _MODEL = "a workdir, a saved model, a timm folder, a .safetensors or .pth file, or a Hub name"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+def run_command(argv: Sequence[str]) -> int:
+    arguments = _parse(list(argv))
+    return run_program(lambda: arguments.command(arguments))
+
+
+def run_program(program: Callable[[], int | None]) -> int:
+    """Sets the process up, and turns what a user can put right into a message and a status."""
     startup.configure_process()
     try:
-        return arguments.command(arguments) or 0
+        return program() or 0
     except CaitError as error:
         return startup.leave(f"Error: {error}", 1)
     except KeyboardInterrupt as stop:
@@ -65,7 +69,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     sub.add_argument("--coordinator_address", metavar="HOST:PORT", help="where process 0 listens")
     sub.add_argument("--num_processes", type=int)
     sub.add_argument("--process_id", type=int)
-    sub.add_argument("--startup_timeout", type=int, default=300, help="seconds to wait for hosts")
+    sub.add_argument(
+        "--startup_timeout",
+        type=int,
+        default=startup.STARTUP_SECONDS,
+        help="seconds to wait for hosts",
+    )
 
     sub = command("eval", commands.evaluate, "Score a model on labelled images.", model=True)
     sub.add_argument("--data", help="sample, tfds:<name> or a folder (default: a workdir's own)")
