@@ -105,6 +105,16 @@ class ModelConfig:
         given = {f.name: getattr(self, f.name) for f in fields(self) if f.init}
         return given | {"layerscale_init": self.gamma_start}
 
+    def describe_scheme(self) -> str:
+        """What the residual scheme comes to here. A user may redefine one and keep its name."""
+        scheme = self.scheme
+        gains = sorted((role, float(gain)) for role, gain in scheme.gains(self).items())
+        return (
+            f"γ per {scheme.weight_per} from {self.gamma_start:g}, "
+            f"gains [{', '.join(f'{role} {gain:g}' for role, gain in gains)}], "
+            f"xavier {scheme.xavier}, scalar biases {scheme.scalar_biases}"
+        )
+
     @property
     def dtype(self) -> jnp.dtype:
         return operand_dtype(self.precision)

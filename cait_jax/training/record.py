@@ -40,6 +40,8 @@ def describe_run(plan: Plan, train: Split, evaluation: Split) -> Record:
         name: f"{len(split)} images, fingerprint {split.fingerprint}"
         for name, split in (("train", train), ("eval", evaluation))
     }
+    record["scheme"] = plan.model.describe_scheme()
+    record["teacher_weights"] = plan.teacher and plan.teacher.fingerprint
     return {"format": FORMAT, "format_version": FORMAT_VERSION} | record
 
 

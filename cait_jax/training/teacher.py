@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from cait_jax.data import Preprocessing
 from cait_jax.data.class_names import match_classes
+from cait_jax.data.split import digest
 from cait_jax.errors import require
 from cait_jax.model.config import ModelConfig
 from cait_jax.model.folding import fast_forward, fast_params
@@ -25,6 +26,7 @@ class Teacher:
     config: ModelConfig | RegNetConfig
     preprocessing: Preprocessing
     order: tuple[int, ...]  # For each of the data's classes, the teacher's index of it.
+    fingerprint: str  # Of its parameters.
 
     def logits(
         self, params: Params, images: Float[Array, "batch size size 3"], student: Preprocessing
@@ -54,6 +56,7 @@ def load_teacher(name: str, class_names: tuple[str, ...], precision: str) -> tup
         problem = f"The data has classes that the teacher {name} lacks"
         order = match_classes(class_names, known, problem=problem)
     config = replace(config, precision=precision)
+    fingerprint = digest(*map(np.asarray, jax.tree.leaves(params)))
     if isinstance(config, ModelConfig):
         params = fast_params(config, params)
-    return Teacher(config, preprocessing, tuple(order)), params
+    return Teacher(config, preprocessing, tuple(order), fingerprint), params
