@@ -8,7 +8,14 @@ if TYPE_CHECKING:
     from cait_jax.errors import CaitError
     from cait_jax.evaluation import evaluate
     from cait_jax.model.residual import SCHEMES, Scheme
-    from cait_jax.plotting import plot_attention, plot_branch_ratios, plot_history, plot_layerscale
+    from cait_jax.plotting import (
+        plot_attention,
+        plot_branch_ratios,
+        plot_history,
+        plot_layerscale,
+        plot_sweep,
+    )
+    from cait_jax.sweeps import sweep
     from cait_jax.training.config_files import default_config, get_config, imagenet_config
     from cait_jax.training.run import Run, train
 
@@ -18,7 +25,14 @@ _HOMES = {
     "errors": ("CaitError",),
     "evaluation": ("evaluate",),
     "model.residual": ("SCHEMES", "Scheme"),
-    "plotting": ("plot_attention", "plot_branch_ratios", "plot_history", "plot_layerscale"),
+    "plotting": (
+        "plot_attention",
+        "plot_branch_ratios",
+        "plot_history",
+        "plot_layerscale",
+        "plot_sweep",
+    ),
+    "sweeps": ("sweep",),
     "training.config_files": ("default_config", "get_config", "imagenet_config"),
     "training.run": ("Run", "train"),
 }

@@ -1,4 +1,4 @@
-"""Pictures of attention, of a run's curves and of a network's residual branches.
+"""Pictures of attention, of a run's curves, of a network's residual branches and of a sweep.
 
 Each function returns a matplotlib figure, which a notebook shows, and saves it if given a `path`.
 """
@@ -6,6 +6,7 @@ Each function returns a matplotlib figure, which a notebook shows, and saves it 
 import functools
 import io
 import os
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from cait_jax import storage
 from cait_jax.classifier import Classifier, Images
 from cait_jax.data import ImageSource
-from cait_jax.errors import require
+from cait_jax.errors import require, require_choice
 from cait_jax.history import HISTORY_FILE, read_history
 from cait_jax.model.inspection import BRANCHES, gamma_statistics
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 _MOST_LAYERS = 3  # A ViT's token attends in every block; the last ones tell the most.
@@ -94,6 +96,67 @@ def plot_branch_ratios(
     panel.plot(model.diagnostics(images)["branch_ratio"], ".-", label=BRANCHES)
     _label(panel, "block", "‖branch‖ / ‖stream‖")
     return _finish(figure, path)
+
+
+def plot_sweep(
+    table: "pd.DataFrame",
+    x: str,
+    by: str | None = None,
+    path: storage.PathLike | None = None,
+    *,
+    y: str = "eval/top1",
+    floor: float | None = None,
+) -> "Figure":
+    """The seeds' mean and standard deviation for each value of `x`, in a colour for each of `by`.
+
+    Each run is a dot. On the lower edge, × is a run that diverged, and ▼ one below `floor`.
+    """
+    axes = [x] if by is None else [x, by]
+    for column in (*axes, y):
+        require_choice("column", column, list(table))
+    require(
+        not table.duplicated([*axes, "seed"]).any(),
+        f"Runs with the same {' and '.join(axes)} differ in more than their seed. "
+        "Name the other setting as `by`, or select one of its values from the table.",
+    )
+    places, values = table[x].factorize(use_na_sentinel=False)
+    table = table.assign(place=places)
+    groups = list(table.groupby(by, sort=False, dropna=False)) if by else [(None, table)]
+    figure, ((panel,),) = _panels(1, 1, 8, 3.8)
+    edge = {"transform": panel.get_xaxis_transform(), "clip_on": False, "linestyle": ""}
+    bars = []
+    for index, (_, runs) in enumerate(groups):
+        color, shift = f"C{index}", 0.7 * ((index + 0.5) / len(groups) - 0.5)
+        scores = runs.groupby("place")[y].agg(["mean", "std"])
+        bars.append(
+            panel.errorbar(
+                scores.index + shift, scores["mean"], scores["std"], fmt="o", color=color, capsize=3
+            )
+        )
+        panel.plot(runs.place + shift, runs[y], ".", color=color, alpha=0.4, markersize=4)
+        for marker, lost in (("x", runs.diverged), ("v", runs[y] < (floor or -np.inf))):
+            panel.plot(
+                runs.place[lost] + shift, [0] * lost.sum(), marker=marker, color=color, **edge
+            )
+
+    plain = {"parse_math": False, "usetex": False}
+    ticks = [textwrap.fill(_short(value), 80 // len(values) + 3) for value in values]
+    panel.set_xticks(range(len(values)), ticks, **plain)
+    panel.set_xlabel(x, **plain)
+    panel.set(ylabel=y, xlim=(-0.5, len(values) - 0.5))
+    if floor is not None:
+        panel.set_ylim(floor, floor + 1.05 * (table[y].max() - floor))
+    panel.grid(axis="y", alpha=0.3)
+    if by:
+        names = [_short(name) for name, _ in groups]
+        legend = figure.legend(bars, names, title=by, loc="outside right upper")
+        for text in (*legend.get_texts(), legend.get_title()):
+            text.set(**plain)
+    return _finish(figure, path)
+
+
+def _short(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _panels(rows: int, columns: int, width: float, height: float) -> tuple["Figure", Any]:

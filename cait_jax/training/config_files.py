@@ -1,5 +1,6 @@
 """The edge where configs are ConfigDicts: making, finding, overriding and freezing them."""
 
+import copy
 import dataclasses
 import os
 import runpy
@@ -76,6 +77,12 @@ def get_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] = {}) 
         path = _SHIPPED / f"{path.stem}.py"
     config = _run_file(path)
     config.name = path.stem
+    return overridden(config, overrides)
+
+
+def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """A changed copy."""
+    config = copy.deepcopy(config).unlock()
     for setting, value in overrides.items():
         _require_known(setting)
         _set(config, setting, _convert(setting, value))
@@ -94,6 +101,12 @@ def freeze(config: ConfigDict) -> Config:
             sections.setdefault(section, {})[name] = _convert(path, value)
     top, classes = sections.pop(""), typing.get_type_hints(Config)
     return Config(**top, **{name: classes[name](**values) for name, values in sections.items()})
+
+
+def changed_settings(config: Config) -> list[tuple[str, Any]]:
+    """Those that differ from their defaults, so a setting added later leaves the list as it is."""
+    settings = flatten_settings(dataclasses.asdict(config))
+    return sorted(item for item in settings.items() if item[1] != _SETTINGS[item[0]].default)
 
 
 def flatten_settings(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -67,7 +67,7 @@ def check(config: Config) -> Mesh:
         "train.freeze_backbone would freeze random weights. Set init_from as well.",
     )
     if not config.init_from:
-        cost.attention_implementation(_new_model(config))
+        cost.attention_implementation(new_model(config))
     mesh, batch = sharding.make_mesh(config.mesh.fsdp), config.train.batch_size
     require(
         batch % mesh.size == 0,
@@ -91,7 +91,7 @@ def make_plan(
     if config.init_from:
         model, given.start, _, preprocessing, _ = _adapted(config, class_names)
     else:
-        model = replace(_new_model(config), num_classes=len(class_names))
+        model = replace(new_model(config), num_classes=len(class_names))
         preprocessing = data.Preprocessing(model.image_size)
     if config.distill.teacher:
         teacher, given.teacher = load_teacher(config.distill.teacher, class_names, config.precision)
@@ -123,7 +123,7 @@ def make_plan(
     return plan, given
 
 
-def _new_model(config: Config) -> ModelConfig:
+def new_model(config: Config) -> ModelConfig:
     token = config.distill.token or "none"
     return ModelConfig(**config.model, precision=config.precision, distillation_token=token)
 
