@@ -9,7 +9,6 @@ import operator
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
@@ -44,16 +43,17 @@ def backward(
 
     block, batch = plan.block, len(qkv)
     flat_qkv, flat_d_out = (x.reshape(global_shape(block, batch)) for x in (qkv, d_out))
-    d_qkv = jax.new_ref(lax.empty(flat_qkv.shape, qkv.dtype))  # Each kernel fills a part.
-    arguments = flat_qkv, flat_d_out, d_qkv, Tables.of(mixing), log_norms
+    inputs = flat_qkv, flat_d_out, Tables.of(mixing), log_norms
     pages = _LOGITS + pl.cdiv(plan.key_heads, MOST_HEADS)
     shares = (batch, block.tiles, block.warpgroups, pages, plan.softmax_heads, ROWS)
     out_type = (
+        jax.ShapeDtypeStruct(flat_qkv.shape, qkv.dtype),
         statistic_type(block, batch, plan.softmax_heads),
         jax.ShapeDtypeStruct(shares, jnp.float32),
     )
-    means, d_maps = block.launch(talking_heads_d_queries, batch, out_type)(*arguments)
-    block.launch(talking_heads_d_keys, batch, ())(*arguments, means)
+    begun, means, d_maps = block.launch(talking_heads_d_queries, batch, out_type)(*inputs)
+    d_qkv = jax.new_ref(begun)  # The second kernel fills in the rest.
+    block.launch(talking_heads_d_keys, batch, ())(*inputs, d_qkv, means)
 
     d_maps = d_maps.sum(axis=(0, 1, 2))
     d_logits = [Correlation.traces(page)[: plan.key_heads] for page in d_maps[_LOGITS:]]
@@ -73,8 +73,10 @@ def backward(
 class _Kernel:
     rows_are_keys = False
 
-    def __init__(self, plan: Plan, qkv: Ref, d_out: Ref, d_qkv: Ref, tables: Tables) -> None:
-        self.plan, self.d_out = plan, Heads(d_out, 0, plan.value_heads)
+    def __init__(
+        self, plan: Plan, qkv: Ref, d_out: Ref, tables: Tables, log_norms: Ref, d_qkv: Ref
+    ) -> None:
+        self.plan, self.d_out, self.log_norms = plan, Heads(d_out, 0, plan.value_heads), log_norms
         self.q, self.k, self.v = plan.split(qkv)
         self.d_q, self.d_k, self.d_v = plan.split(d_qkv)
         self.mixer = Mixer(plan.block, tables, plan.softmax_heads, self.rows_are_keys)
@@ -84,11 +86,11 @@ class _QueryKernel(_Kernel):
     """Finds the gradients of the queries and of both maps."""
 
     def __init__(self, plan: Plan, *refs: Ref) -> None:
-        *shared, log_norms, means, d_maps = refs
+        *shared, means, d_maps = refs
         super().__init__(plan, *shared)
         block = plan.block
         self.queries, self.d_outs = Rows(block, self.q), Rows(block, self.d_out)
-        self.log_norm, self.mean = RowStatistic(block, log_norms), RowStatistic(block, means)
+        self.log_norm, self.mean = RowStatistic(block, self.log_norms), RowStatistic(block, means)
         self.d_maps = d_maps.at[block.image, block.tile, block.warpgroup]
 
     def run(self) -> None:
@@ -149,7 +151,7 @@ class _KeyKernel(_Kernel):
     rows_are_keys = True
 
     def __init__(self, plan: Plan, *refs: Ref) -> None:
-        *shared, self.log_norms, self.means = refs
+        *shared, self.means = refs
         super().__init__(plan, *shared)
         self.keys, self.values = Rows(plan.block, self.k), Rows(plan.block, self.v)
 

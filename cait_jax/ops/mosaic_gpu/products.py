@@ -48,7 +48,7 @@ class WeightedSum(Sum):
         self.heads = [first + w * self.size + head for w in owners for head in range(self.size)]
         own = columns.part(self.heads[0], self.size)
         self.columns = [Columns(block, own, of=owner) for owner in owners]
-        self.result = result.part(self.heads[0], self.size)
+        self.result = result.part(first, size)
 
     def scratch(self) -> Any:
         post = matrices(4, ROWS, self.size * self.block.columns), plgpu.Barrier(num_barriers=4)
@@ -86,12 +86,13 @@ class WeightedSum(Sum):
 
     def store(self, total: PerHead) -> None:
         block = self.block
-        staging = Buffer(block, self.result, ROWS, slots=block.warpgroups)
+        # Addresses shared with an earlier sweep or store would take registers for all this sweep.
+        slot, first_row = lax.optimization_barrier((block.warpgroup, block.tile * ROWS))
+        own = self.result.part(slot * self.size, self.size)
+        staging = Buffer(block, own, ROWS, slots=block.warpgroups)
 
         @using(staging)
         def _() -> None:
-            # Addresses shared with an earlier store would take registers for a whole sweep.
-            slot, first_row = lax.optimization_barrier((block.warpgroup, block.tile * ROWS))
             for head, tile in zip(staging.per_head(slot), total, strict=True):
                 head[...] = tile.astype(jnp.bfloat16)
             staging.store(slot, first_row)
