@@ -22,7 +22,7 @@ from cait_jax.model.config import RUNTIME_SETTINGS, VARIANTS, ModelConfig
 from cait_jax.model.cost import attention_implementation, inference_batch_size
 from cait_jax.model.folding import fast_forward, fast_params, fold_gammas
 from cait_jax.model.parameters import Params, count_params, init_params
-from cait_jax.weights import adaptation, native, stablehlo, timm_folder
+from cait_jax.weights import adaptation, card, native, stablehlo, timm_folder
 from cait_jax.weights.locate import read_weights
 
 _log = logging.getLogger(__name__)
@@ -151,6 +151,9 @@ class Classifier:
             f"Classifier({self.config.summary()}; {count_params(self.params):,} parameters; "
             f"{self.config.num_classes} classes)"
         )
+
+    def _repr_html_(self) -> str:
+        return card.html_card(self.weights)
 
     @property
     def _upright(self) -> Preprocessing:

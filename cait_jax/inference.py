@@ -27,13 +27,14 @@ def run(
     """`readout(config, params, images)`, in chunks that fit, each padded to a power of two."""
     if not _is_outermost() or is_traced((params, images)):
         return _nested(readout)(config, params, images)
-    most, on_cpu = inference_batch_size(config), jax.default_backend() == "cpu"
-    if on_cpu:  # One chunk's small operations leave cores idle, which a second chunk fills.
-        most = min(most, _power_of_two((len(images) + 1) // 2))
+    most, least, on_cpu = inference_batch_size(config), 1, jax.default_backend() == "cpu"
+    if on_cpu and len(images) <= most:
+        # One chunk's small operations leave cores idle, which a second chunk fills.
+        most = least = _power_of_two((len(images) + 1) // 2)
 
     def one(chunk: Any) -> Array:
         count = len(chunk)
-        padding = _power_of_two(count) - count
+        padding = max(_power_of_two(count), least) - count
         if not padding:
             return _outermost(readout)(config, params, chunk)
         pad = np.pad if isinstance(chunk, np.ndarray) else jnp.pad

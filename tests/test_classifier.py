@@ -70,6 +70,12 @@ def test_predict_one_many_and_broken(tmp_path, caplog):
         model.predict(tmp_path / "bad.jpg")
 
 
+def test_a_notebook_shows_a_table_in_which_names_stay_text():
+    card = random_model(("<b>", "plain"), talking_heads=False)._repr_html_()
+    assert "&lt;b&gt;, plain" in card
+    assert "standard, in float32" in card
+
+
 def test_adapt_keeps_the_features():
     model = random_model()
     adapted = model.adapt(num_classes=37)

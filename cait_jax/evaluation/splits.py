@@ -7,7 +7,7 @@ from dataclasses import replace
 from cait_jax import data, storage
 from cait_jax.classifier import Classifier
 from cait_jax.errors import CaitError
-from cait_jax.weights.native import numbered_classes
+from cait_jax.weights.native import match_by_position, numbered_classes
 
 
 def data_config(
@@ -32,10 +32,8 @@ def open_for(model: Classifier, config: data.DataConfig) -> data.Split:
     if own := _runs_own_split(model, config):
         return own
     if model.class_names == numbered_classes(model.config.num_classes):
-        # A model whose classes have only numbers takes as many named ones in the data's order.
         split = data.open_split(config)
-        names = split.class_names
-        if len(names) == len(model.class_names) and set(names) != set(model.class_names):
+        if match_by_position(model.class_names, split.class_names):
             return split
     return data.open_split(config, model.class_names)
 

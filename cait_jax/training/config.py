@@ -17,6 +17,7 @@ class TrainConfig:
     steps: int | None = None  # Overrides `epochs`.
     min_steps: int = 1  # A floor under `epochs`, for tiny datasets.
 
+    optimizer: str = "adamw"  # Or "muon", which is not the paper's.
     learning_rate: float | None = None  # The peak. None: 5e-4 * batch_size / 512.
     warmup_epochs: float | None = None  # None: 5, or 0 without normalisation. At most half the run.
     start_learning_rate: float = 1e-6
@@ -41,6 +42,7 @@ class TrainConfig:
     extend: bool = False  # Lets a resumed run have more `epochs` or `steps` than it had.
 
     def __post_init__(self) -> None:
+        require_choice("train.optimizer", self.optimizer, ("adamw", "muon"))
         counts = (
             *("batch_size", "microbatch_size", "steps", "min_steps", "log_every", "eval_every"),
             *("checkpoint_every", "keep_checkpoints", "profile_steps"),

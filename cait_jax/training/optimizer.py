@@ -1,4 +1,6 @@
-"""AdamW with warm-up and a cosine, and which parameters get how much of it."""
+"""AdamW or Muon with warm-up and a cosine, and which parameters get how much of it."""
+
+import functools
 
 import jax
 import numpy as np
@@ -24,15 +26,35 @@ def schedule(plan: Plan) -> optax.Schedule:
 def make_optimizer(plan: Plan, rate: Float[Array, ""] | float) -> optax.GradientTransformation:
     """The rate comes from outside, so that the schedule follows the run's own step count."""
     train = plan.config.train
+    rule = optax.adamw(rate, weight_decay=train.weight_decay, mask=decay_mask)
+    if train.optimizer == "muon":
+        # At Adam's usual size of update, so that one rate and one decay serve both.
+        muon = optax.contrib.muon(
+            rate,
+            weight_decay=train.weight_decay,
+            muon_weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2),
+            consistent_rms=0.2,
+        )
+        rule = optax.partition({"muon": muon, "adamw": rule}, functools.partial(_rules, plan))
     return optax.chain(
         optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
-        optax.adamw(rate, weight_decay=train.weight_decay, mask=decay_mask),
+        rule,
         optax.stateless(
             lambda updates, _: jax.tree.map(
                 lambda u, f: u * f, updates, rate_factors(plan, updates)
             )
         ),
     )
+
+
+def _rules(plan: Plan, params: Params) -> Params:
+    """Muon is for the blocks' linear layers; everything else stays with AdamW."""
+
+    def rule(path: str) -> str:
+        in_block = path.partition("/")[0] in plan.model.stacks
+        return "muon" if in_block and path.endswith("/kernel") else "adamw"
+
+    return unflatten({path: rule(path) for path in flatten(params)})
 
 
 def decay_mask(params: Params) -> Params:

@@ -16,7 +16,7 @@ from cait_jax.model.folding import fast_forward, fast_params
 from cait_jax.model.parameters import Params
 from cait_jax.model.regnet import RegNetConfig, RegNetY
 from cait_jax.weights.locate import read_teacher
-from cait_jax.weights.native import numbered_classes
+from cait_jax.weights.native import match_by_position
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def load_teacher(name: str, class_names: tuple[str, ...], precision: str) -> tup
         "Fine-tune the teacher on this data first (configs/finetune.py), or choose another.",
     )
     order = list(range(len(known)))
-    if known != numbered_classes(len(known)) or set(known) == set(class_names):
+    if not match_by_position(known, class_names):
         problem = f"The data has classes that the teacher {name} lacks"
         order = match_classes(class_names, known, problem=problem)
     config = replace(config, precision=precision)

@@ -35,6 +35,11 @@ class Weights(NamedTuple):
     provenance: Provenance | None = None
 
 
+def match_by_position(known: tuple[str, ...], names: tuple[str, ...]) -> bool:
+    """A model whose classes have only numbers takes as many named ones in the data's order."""
+    return known == numbered_classes(len(names)) and set(known) != set(names)
+
+
 def numbered_classes(count: int) -> tuple[str, ...]:
     """What stands for the names of classes that have none."""
     return tuple(map(str, range(count)))

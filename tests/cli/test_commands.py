@@ -1,10 +1,13 @@
 import csv
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 import cait_jax as cait
 from cait_jax.cli import main
+from tests.conftest import ROOT
 from tests.helpers import random_model, run_flags, write_folder
 
 NAMES = ("=1+1", 'a "b", $c$', "plain")
@@ -64,6 +67,20 @@ def test_eval_and_export(model, capsys):
 def test_mistakes_get_one_message(arguments, message, model, capsys):
     assert main(arguments) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("mode", "restarts"), [("[madvise] never", 1), ("[always] madvise", 0)])
+def test_the_process_restarts_once_where_huge_pages_must_be_asked_for(mode, restarts, tmp_path):
+    (tmp_path / "enabled").write_text(mode)
+    code = (
+        "import os, pathlib, sys; from cait_jax import cli; print('started', flush=True); "
+        "cli._HUGE_PAGES = pathlib.Path(sys.argv[1]); cli.ask_for_huge_pages(); "
+        "print(os.environ.get('GLIBC_TUNABLES'), 'jax' in sys.modules)"
+    )
+    command = [sys.executable, "-c", code, tmp_path / "enabled"]
+    output = subprocess.check_output(command, cwd=ROOT, env={}, text=True, timeout=60).split()
+    assert output[:-2] == ["started"] * (1 + restarts)
+    assert output[-2:] == ["glibc.malloc.hugetlb=1" if restarts else "None", "False"]
 
 
 def test_dry_run(launch):

@@ -12,7 +12,7 @@ from etils import epath
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cait_jax as cait
-from cait_jax.training import checkpoints, lock, loop
+from cait_jax.training import checkpoints, lock, loop, programs
 from cait_jax.training.config_files import flatten_settings
 from tests.helpers import FIXTURES, assert_close, checksums, logged, run_config, write_folder
 
@@ -65,6 +65,32 @@ def test_rerunning_changes_nothing(finished):
     before = files()
     assert train(finished).history[-1]["step"] == 12
     assert files() == before
+
+
+def test_seeds_share_a_compiled_step_but_edited_code_does_not(monkeypatch):
+    steps = []
+    monkeypatch.setattr(loop, "compiled", lambda t: steps.append(programs.compiled(t)) or steps[-1])
+    train(None, {"seed": 1})
+    train(None, {"seed": 2})
+    monkeypatch.setattr("cait_jax.ops.gelu", jax.nn.relu)
+    train(None, {"seed": 2})
+    assert steps[0] is steps[1] is not steps[2]
+
+
+def test_a_muon_run_resumes_exactly_and_notices_another_teacher(finished, tmp_path):
+    teacher, workdir = cait.load(finished), tmp_path / "run"
+    teacher.save(tmp_path / "teacher")
+    settings = {"train.optimizer": "muon", "distill.teacher": tmp_path / "teacher"}
+    train(workdir, settings)
+    unbroken = checksums(workdir, 12)
+    for finish in ("model", "checkpoints/12"):
+        shutil.rmtree(workdir / finish)
+    train(workdir, settings)
+    assert checksums(workdir, 12) == unbroken
+
+    cait.load(finished / "model_ema").save(tmp_path / "teacher")
+    with pytest.raises(cait.CaitError, match="teacher_weights"):
+        train(workdir, settings)
 
 
 def test_without_a_workdir_nothing_stays_and_the_step_compiles_once(

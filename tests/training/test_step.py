@@ -65,6 +65,24 @@ def test_the_update_is_adamw_on_the_plain_model():
         )
 
 
+def test_muon_orthogonalises_each_blocks_matrices_and_leaves_the_rest_to_adamw():
+    params = jax.device_get(random_model(**MODEL).params)
+    adamw, *_ = one_step(plan_for(run_config(SETTINGS)), params)
+    muon, *_ = one_step(plan_for(run_config(SETTINGS | {"train.optimizer": "muon"}), 2, 2), params)
+    gradients = flatten(jax.device_get(adamw.optimizer[1][0].mu))  # Up to a factor.
+    for path, new in flatten(jax.device_get(muon.params)).items():
+        if not re.fullmatch(r"(class_)?blocks/.*/kernel", path):
+            clear = np.abs(gradients[path]) > 1e-6
+            assert_close(new[clear], np.asarray(flatten(adamw.params)[path])[clear], 1e-5)
+            continue
+        u, s, v = np.linalg.svd(gradients[path], full_matrices=False)
+        s /= np.linalg.norm(s, axis=-1, keepdims=True)
+        for _ in range(5):  # What Newton-Schulz does to the singular values.
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        old, size = flatten(params)[path], 0.2 * max(new.shape[1:]) ** 0.5
+        assert_close(new, old - 3e-3 * (size * (u * s[:, None]) @ v + 0.05 * old), 1e-5)
+
+
 def test_devices_sharding_and_microbatches_give_the_same_update():
     """Even with mixing, erasing and stochastic depth on."""
     recipe = {"model.drop_path": 0.2, "augment.mixup": 0.8, "augment.erase_probability": 0.25}
