@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator
 from random import Random
 
 from PIL import Image
@@ -26,6 +27,8 @@ class TrainLoader:
     augmenter: Augmenter
     batch_size: int
     seed: int
+    # The label and pixels of each image met so far, or None if they are not to be kept.
+    memory: dict[int, tuple[int, Image.Image | Pixels]] | None = None
 
     def __call__(self, piece: Piece) -> tuple[TrainBatch, Broken]:
         step, rows = piece
@@ -43,8 +46,7 @@ class TrainLoader:
 
         batch = TrainBatch.zeros(len(rows), size)
         broken: Broken = {}
-        for drawn, example in zip(copies, self.split.read(list(copies)), strict=True):
-            index, label, decoded = self._decode_or_replace(drawn, example, step, broken)
+        for drawn, (index, label, decoded) in self._decode_all(list(copies), step, broken):
             for place in copies[drawn]:
                 rng = self._random("row", step, rows[place])
                 batch.images[place] = self.augmenter.augment(decoded, rng)
@@ -59,6 +61,18 @@ class TrainLoader:
 
     def _random(self, purpose: str, step: int, number: int) -> Random:
         return Random(f"{self.seed} {purpose} {step} {number}")
+
+    def _decode_all(
+        self, indices: list[int], step: int, broken: Broken
+    ) -> Iterator[tuple[int, tuple[int, int, Image.Image | Pixels]]]:
+        known = {i: self.memory[i] for i in indices if self.memory and i in self.memory}
+        yield from ((index, (index, *found)) for index, found in known.items())
+        unknown = [index for index in indices if index not in known]
+        for drawn, example in zip(unknown, self.split.read(unknown), strict=True):
+            index, label, decoded = self._decode_or_replace(drawn, example, step, broken)
+            if self.memory is not None:
+                self.memory[index] = label, decoded
+            yield drawn, (index, label, decoded)
 
     def _decode_or_replace(
         self, drawn: int, example: Example, step: int, broken: Broken

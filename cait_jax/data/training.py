@@ -12,6 +12,7 @@ from cait_jax.data.split import Split
 from cait_jax.data.workers import in_processes, usable_cores
 
 _LAST_STEP = 2**40
+_MOST_KEPT = 100_000  # images of up to 32 px: about 350 MB
 _FEW_CORES = 4  # up to here, threads rarely wait for the interpreter lock
 
 
@@ -46,7 +47,10 @@ def train_batches(
         stop_opencv_threads()
 
     load: Callable[[Piece], tuple[TrainBatch, Broken]]
-    load = TrainLoader(split, Augmenter(preprocessing, augmentation), batch_size, seed)
+    # Decoding is most of what a tiny image costs. Each process would need a copy of its own.
+    keep = not workers and size <= SMALL and len(split) <= _MOST_KEPT
+    augmenter = Augmenter(preprocessing, augmentation)
+    load = TrainLoader(split, augmenter, batch_size, seed, memory={} if keep else None)
     with (
         in_processes(load, workers) if workers else contextlib.nullcontext(load) as load,
         prefetched(load, range(start_step, _LAST_STEP), pieces, threads) as batches,

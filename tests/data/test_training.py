@@ -109,6 +109,13 @@ def test_a_host_reads_its_own_images_once_and_starts_on_entry():
     assert set(split.reads.values()) == {1}
 
 
+def test_tiny_images_are_read_once_and_the_batches_are_as_if_read_anew(take):
+    split = Spy(12)
+    later = take(split, 8, size=8, batch_size=12)[-1]
+    assert set(split.reads.values()) == {1}
+    assert_same([later], take(Spy(12), 1, size=8, batch_size=12, start_step=7))
+
+
 def test_a_broken_image_is_named_once_and_replaced_with_its_label(take, caplog):
     plain = data.Augmentation(randaugment_ops=0)
     batches = take(Spy(30, broken={4, 7}), 12, batch_size=64, augmentation=plain)
