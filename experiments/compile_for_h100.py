@@ -5,7 +5,6 @@ fast. Run it from the repository's root: `python -m experiments.compile_for_h100
 """
 
 import functools
-import itertools
 import os
 import re
 import tempfile
@@ -19,13 +18,11 @@ from jax.sharding import Mesh
 import cait_jax as cait
 from cait_jax import sharding
 from cait_jax.ops import mosaic_gpu
-from cait_jax.ops.check import random_problem, with_gradients
+from cait_jax.ops.check import SHAPES, random_problem, with_gradients
 from cait_jax.training.config_files import freeze
 from cait_jax.training.plan import make_plan
 from cait_jax.training.step import trace_step
 
-# Heads and tokens of the paper's models.
-SHAPES = [*itertools.product((4, 6, 8, 16), (196, 576)), (16, 784)]
 # Config, image size and batch.
 STEPS = [
     ("cait_xxs24", 224, 256),

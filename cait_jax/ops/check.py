@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -14,12 +15,13 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from cait_jax.compilation import tuned_jit
 from cait_jax.errors import CaitError
 from cait_jax.ops import attention, reference
 from cait_jax.ops.mixing import HeadMixing
 from cait_jax.ops.precision import operand_dtype
 
-SHAPES = ((4, 196), (8, 196), (6, 576), (8, 576), (16, 784))  # Heads and tokens.
+SHAPES = (*itertools.product((4, 6, 8, 16), (196, 576)), (16, 784))  # The paper's heads and tokens.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}  # On the norm of the error over that of the truth.
 _CHANNELS = 48
 _TOKENS_PER_BATCH = 60_000  # Enough that an accelerator does not wait for Python.
@@ -45,8 +47,8 @@ def check_backends(shapes: Sequence[tuple[int, int]] = SHAPES) -> bool:
             truth, problem = _truth(sample), _repeated(sample)
             for name in _available(tokens, heads, dtype):
                 attend = functools.partial(attention.talking_heads_attention, implementation=name)
-                forward = jax.jit(attend).lower(*problem[:2])
-                both = jax.jit(functools.partial(with_gradients, attend)).lower(*problem)
+                forward = tuned_jit(attend).lower(*problem[:2])
+                both = tuned_jit(functools.partial(with_gradients, attend)).lower(*problem)
                 programs = pool.submit(forward.compile), pool.submit(both.compile)
                 rows.append((name, problem, truth, programs))
 
