@@ -11,15 +11,20 @@ _CPU_ACTIVATION_BYTES = 2**28  # More at once only falls out of the caches.
 
 def multiply_adds(config: ModelConfig) -> int:
     """In one image's forward pass."""
-    tokens, width = config.patches + (config.class_token == "insert"), config.width
+    width, readouts = config.width, 1 + (config.distillation_token != "none")
     per_token = 4 * width**2 + 2 * width * config.mlp_width
     per_pair = 2 * width + 2 * config.heads**2 * config.talking_heads
-    class_block = 2 * tokens * width * (width + 1) + per_token
+    late = config.patches + readouts  # Tokens, once all have joined.
+    early = late if config.is_vit else config.patches + (config.distillation_token == "early")
+    per_block = {
+        "blocks": early * per_token + early**2 * per_pair,
+        "late_blocks": late * per_token + late**2 * per_pair,
+        "class_blocks": 2 * config.patches * width**2 + readouts * (per_token + 2 * late * width),
+    }
     return (
         config.patches * 3 * config.patch_size**2 * width
-        + config.depth * (tokens * per_token + tokens**2 * per_pair)
-        + config.stacks.get("class_blocks", 0) * class_block
-        + width * config.num_classes
+        + sum(length * per_block[stack] for stack, length in config.stacks.items())
+        + readouts * width * config.num_classes
     )
 
 

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 from cait_jax import ops
 from cait_jax.model.config import VARIANTS, vit
@@ -41,6 +42,33 @@ def test_size_matches_the_paper(name):
     parameters, gmacs = PUBLISHED[name]
     assert count_params(param_shapes(VARIANTS[name])) == parameters
     assert multiply_adds(VARIANTS[name]) / 1e9 == pytest.approx(gmacs, rel=0.02)
+
+
+def products_in(jaxpr):
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            shape = equation.invars[0].aval.shape
+            total += equation.outvars[0].aval.size * np.prod([shape[i] for i in summed], dtype=int)
+        for inner in list(jaxprs_in_params(equation.params))[:1]:  # One branch of a choice.
+            total += equation.params.get("length", 1) * products_in(inner)
+    return total
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        {"distillation_token": "late"},
+        {"class_token": "insert", "talking_heads": False},
+        {"class_token": "insert", "class_token_layer": 2, "distillation_token": "early"},
+        {"class_token": "average"},
+    ],
+)
+def test_the_cost_counts_the_products_that_the_network_has(design):
+    config = tiny_config(attention="reference", **design)
+    program = jax.make_jaxpr(CaiT(config).apply)({"params": param_shapes(config)}, random_images(1))
+    assert multiply_adds(config) == products_in(program.jaxpr)
 
 
 @pytest.mark.parametrize("forward", [as_written, folded])
