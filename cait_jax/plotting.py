@@ -140,7 +140,7 @@ def plot_sweep(
             )
 
     plain = {"parse_math": False, "usetex": False}
-    ticks = [textwrap.fill(_short(value), 80 // len(values) + 3) for value in values]
+    ticks = [textwrap.fill(_short(value), 60 // len(values) + 2) for value in values]
     panel.set_xticks(range(len(values)), ticks, **plain)
     panel.set_xlabel(x, **plain)
     panel.set(ylabel=y, xlim=(-0.5, len(values) - 0.5))

@@ -58,7 +58,7 @@ def plot_ratios(table: pd.DataFrame) -> Figure:
     """By block, each branch's norm over the stream's: the mean and range of the seeds."""
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     for panel, branch in zip(figure.subplots(1, 2, sharey=True), BRANCHES, strict=True):
-        for scheme in ("none, tuned", "none", "layerscale"):
+        for scheme in ("none, tuned", "layerscale"):
             ratios = table[table.scheme == scheme].filter(like=f"branch_ratio/{branch}")
             blocks = range(ratios.shape[1])
             panel.plot(blocks, ratios.mean(), ".-", label=scheme)

@@ -5,7 +5,13 @@ from experiments.studies.scales import Study, main
 
 # As in the paper, the teacher labels mixed images, for which the data has only a mixed label.
 SMALL_RECIPE = {"model.depth": 6, "augment.mixup": 0.8, "augment.cutmix": 1.0, "train.epochs": 2}
-SMALL_TEACHER = {"model.width": 64, "model.heads": 4, "train.epochs": 16}
+SMALL_TEACHER = {
+    "model.talking_heads": False,
+    "train.optimizer": "muon",
+    "train.batch_size": 256,
+    "train.learning_rate": 6e-3,
+    "train.epochs": 12,
+}
 
 
 def run(study: Study) -> None:
@@ -22,7 +28,7 @@ def run(study: Study) -> None:
     arms = {"no teacher": {}} | {
         name: {"distill.teacher": teacher, "distill.token": token} for name, token in tokens.items()
     }
-    seeds = study.pick(small=5, paper=3)
+    seeds = study.pick(small=4, paper=3)
     table = cait.sweep(config, {"distillation": arms}, seeds=seeds, workdir=study.workdir)
     study.save(table)
     cait.plot_sweep(table, "distillation", path=study.path(".png"))

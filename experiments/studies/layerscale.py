@@ -22,7 +22,7 @@ def run(study: Study) -> None:
     )
     table = pd.concat(cait.sweep(config, grid, workdir=study.workdir) for grid in grids)
     study.save(table)
-    cait.plot_sweep(table, START, "arm", study.path(".png"))
+    cait.plot_sweep(table, START, "arm", study.path(".png"), floor=0.75)
 
 
 if __name__ == "__main__":
