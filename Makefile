@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup quickstart test lint oracle lock
+.PHONY: setup quickstart test lint oracle notebooks lock
 
 setup: .venv/installed
 
@@ -21,6 +21,10 @@ lint: setup
 # The checks against timm and the Hub. They need the network, and 6 GB for PyTorch.
 oracle: .venv-oracle/installed
 	.venv-oracle/bin/python -m pytest -q -o addopts=--import-mode=importlib tests/oracle
+
+# Reruns the notebooks in full and stores their outputs. One downloads DeiT-T.
+notebooks: setup
+	$(BIN)/python -m experiments.notebooks.execute
 
 lock:
 	UV_PYTHON_DOWNLOADS=never uv pip compile --universal --no-header --no-annotate --quiet \
