@@ -99,11 +99,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
     if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help"):
         argv.insert(0, "train")
-    overrides = _take_overrides(argv) if argv[:1] == ["train"] else {}
+    overrides = take_overrides(argv) if argv[:1] == ["train"] else {}
     return parser.parse_args(argv or ["--help"], argparse.Namespace(overrides=overrides))
 
 
-def _take_overrides(argv: list[str]) -> dict[str, str]:
+def take_overrides(argv: list[str]) -> dict[str, str]:
     """Removes each `--config.a.b=value`, `--config.a.b value` and bare `--config.a.b`."""
     overrides, index = {}, 0
     while index < len(argv):

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from ml_collections import ConfigDict
 
 import cait_jax as cait
 from cait_jax.cli import ask_for_huge_pages
-from cait_jax.cli.program import run_program
+from cait_jax.cli.program import run_program, take_overrides
 from cait_jax.cli.startup import join_hosts
 
 # Turns an ImageNet config into one pass over Fashion-MNIST, in under a minute on one core.
@@ -47,6 +48,7 @@ class Study:
     scale: Literal["small", "paper"]
     workdir: epath.Path
     results: Path
+    flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def pick(self, *, small: Any, paper: Any) -> Any:
         return small if self.scale == "small" else paper
@@ -54,7 +56,7 @@ class Study:
     def config(self, name: str, overrides: Mapping[str, Any] = {}) -> ConfigDict:
         """A shipped config at this scale. γ's start follows the depth unless it is overridden."""
         scaled = {"model.layerscale_init": None} | self.pick(small=SMALL, paper={})
-        return cait.get_config(name, {**scaled, **overrides})
+        return cait.get_config(name, {**scaled, **overrides, **self.flags})
 
     def path(self, ending: str) -> Path:
         return self.results / f"{self.name}{self.pick(small='', paper='_paper')}{ending}"
@@ -72,11 +74,14 @@ def main(run: Callable[[Study], None], file: str) -> None:
     parser.add_argument("scale", choices=("small", "paper"))
     parser.add_argument("--workdir", type=epath.Path, default="runs/studies")
     parser.add_argument("--results", type=Path, default=results)
-    given = parser.parse_args()
+    parser.epilog = "A flag such as --config.data.source=FOLDER changes every run."
+    arguments = sys.argv[1:]
+    flags = take_overrides(arguments)
+    given = parser.parse_args(arguments)
     ask_for_huge_pages()
 
     def program() -> None:
         join_hosts()
-        run(Study(name, given.scale, given.workdir / name, given.results))
+        run(Study(name, given.scale, given.workdir / name, given.results, flags))
 
     raise SystemExit(run_program(program))
