@@ -90,7 +90,7 @@ def _arms(axis: str, values: Any) -> list[tuple[Any, Overrides]]:
 
 
 def _folder_name(config: ConfigDict) -> str:
-    """It follows from all that decides the result, so an edited sweep never meets a stale run."""
+    """It follows from the settings and the scheme, so editing either starts a new run."""
     settings = freeze(config)
     scheme = None if settings.init_from else new_model(settings).describe_scheme()
     name = re.sub(r"\W", "_", settings.name)
