@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from cait_jax.ops import xla_cpu
 from cait_jax.ops.mixing import HeadMixing
 from cait_jax.ops.precision import product_precision
 
@@ -21,22 +22,15 @@ _FEW_TOKENS = 64  # Up to here, the attention tensor is no larger than the other
 def attend(
     qkv: Float[Array, "batch tokens 3 heads channels"], mixing: HeadMixing
 ) -> Float[Array, "batch tokens heads channels"]:
-    by_platform = functools.partial(jax.lax.platform_dependent, cpu=_on_cpu, default=_padded)
     if qkv.shape[1] <= _FEW_TOKENS:
-        return by_platform(qkv, mixing)
+        return jax.lax.platform_dependent(qkv, mixing, cpu=_in_float32, default=_padded)
+    by_platform = functools.partial(jax.lax.platform_dependent, cpu=xla_cpu.attend, default=_padded)
     return jax.checkpoint(by_platform, prevent_cse=False)(qkv, mixing)
 
 
-def _on_cpu(qkv: Array, mixing: HeadMixing) -> Array:
-    """One image at a time stays in cache, where float32 costs less than converting."""
-
-    def in_float32(qkv: Array) -> Array:
-        return _attend(qkv.astype(jnp.float32), mixing)
-
-    if qkv.shape[1] <= _FEW_TOKENS:
-        return in_float32(qkv).astype(qkv.dtype)
-    y = jax.lax.map(jax.checkpoint(in_float32, prevent_cse=False), qkv[:, None])
-    return y[:, 0].astype(qkv.dtype)
+def _in_float32(qkv: Array, mixing: HeadMixing) -> Array:
+    """For products this small, a CPU's float32 costs less than converting."""
+    return _attend(qkv.astype(jnp.float32), mixing).astype(qkv.dtype)
 
 
 def _padded(qkv: Array, mixing: HeadMixing) -> Array:
