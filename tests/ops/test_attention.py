@@ -39,7 +39,7 @@ def assert_matches_reference(attend, problem):
 @pytest.mark.parametrize(("name", "dtype"), WIDEST)
 @pytest.mark.parametrize(
     ("batch", "tokens", "heads"),
-    [(1, 196, 4), (2, 5, 4), (1, 32, 8), (1, 13, 16)],
+    [(1, 196, 4), (2, 5, 4), (1, 32, 8), (1, 33, 16)],
 )
 def test_values_and_gradients(name, dtype, batch, tokens, heads):
     assert_matches_reference(BACK_ENDS[name], random_problem(batch, tokens, heads, dtype))
@@ -52,14 +52,22 @@ def test_two_gpu_warpgroups_do_not_race(capfd):
     assert "RACE" not in capfd.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["xla", "pallas_tpu"])
-def test_bfloat16(name):
-    assert_matches_reference(BACK_ENDS[name], random_problem(2, 37, 6, "bfloat16"))
+@pytest.mark.parametrize(("name", "tokens"), [("xla", 37), ("xla", 67), ("pallas_tpu", 37)])
+def test_bfloat16(name, tokens):
+    assert_matches_reference(BACK_ENDS[name], random_problem(2, tokens, 6, "bfloat16"))
 
 
-@pytest.mark.parametrize(("name", "dtype"), WIDEST)
-def test_large_logits(name, dtype):
-    qkv, mixing, d_out = random_problem(1, 37, 4, dtype)
+@pytest.mark.parametrize(("tokens", "heads"), [(301, 6), (576, 8), (784, 16)])
+def test_a_cpu_takes_many_queries_in_runs(tokens, heads):
+    """Of these, 301 leaves the last run short."""
+    assert_matches_reference(xla.attend, random_problem(2, tokens, heads, "float32"))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tokens"), [*((*case, 37) for case in WIDEST), ("xla", "float32", 67)]
+)
+def test_large_logits(name, dtype, tokens):
+    qkv, mixing, d_out = random_problem(1, tokens, 4, dtype)
     mixing = mixing._replace(logits_kernel=40 * mixing.logits_kernel)  # exp() overflows at 89.
     assert_matches_reference(BACK_ENDS[name], (qkv, mixing, d_out))
 

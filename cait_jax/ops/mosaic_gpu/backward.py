@@ -19,7 +19,7 @@ from cait_jax.ops.mosaic_gpu.mixer import Mixer, Tables
 from cait_jax.ops.mosaic_gpu.plan import MOST_HEADS, Plan
 from cait_jax.ops.mosaic_gpu.products import Correlation, Dots, WeightedSum
 from cait_jax.ops.mosaic_gpu.statistics import ColumnStatistic, RowStatistic, RowSum, statistic_type
-from cait_jax.ops.mosaic_gpu.tiles import CHANNELS, ROWS, Index, PerHead, Ref
+from cait_jax.ops.mosaic_gpu.tiles import CHANNELS, ROWS, Index, PerHead, Ref, Stream
 
 # Each warpgroup writes its share of the maps' gradients to these pages of one array.
 _WEIGHTS, _LOGITS = range(2)
@@ -98,10 +98,9 @@ class _QueryKernel(_Kernel):
         def _() -> None:
             self.find_means()
             if self.plan.correlates_with_d_queries:
-                self.pass_back(page=0, query_heads=(0, self.q.size))
+                self.pass_back(to_map=True, query_heads=(0, self.q.size))
                 return
-            for page in range(self.d_maps.shape[0] - _LOGITS):
-                self.pass_back(page=page)
+            self.pass_back(to_map=True)
             self.plan.in_groups(self.q.size)(lambda *heads: self.pass_back(query_heads=heads))
 
     def find_means(self) -> None:
@@ -119,23 +118,26 @@ class _QueryKernel(_Kernel):
         first = [self.log_norm.load, mixer.wait, self.queries.wait, self.d_outs.wait]
         block.sweep(terms, [RowSum(self.mean), d_kernel], [dots, d_weights], first)
 
-    def pass_back(
-        self, page: int | None = None, query_heads: tuple[Index, int] | None = None
-    ) -> None:
-        """Goes back through the softmax to a page of the first map, to some queries, or to both."""
+    def pass_back(self, to_map: bool = False, query_heads: tuple[Index, int] | None = None) -> None:
+        """Goes back through the softmax to the first map, to some queries, or to both."""
         block, mixer = self.plan.block if query_heads else self.plan.correlating, self.mixer
         dots, d_weights = Dots(block, self.queries, self.k), Dots(block, self.d_outs, self.v)
-        sums: list[Sum] = []
-        if page is not None:
-            sums.append(d_kernel := Correlation(block, self.d_maps.at[_LOGITS + page]))
+        pages = range(_LOGITS, self.d_maps.shape[0]) if to_map else ()
+        d_kernels = [Correlation(block, self.d_maps.at[page]) for page in pages]
+        sums: list[Sum] = [*d_kernels]
         if query_heads:
             sums.append(d_q := WeightedSum(block, self.k, self.d_q, *query_heads))
 
+        def products(step: Index) -> PerHead | Stream:
+            if not to_map:
+                return dots.for_mixing(step)
+            found = dots(step)
+            for page, d_kernel in enumerate(d_kernels):
+                d_kernel.set_x(found[page * MOST_HEADS :][:MOST_HEADS])
+            return found
+
         def terms(step: Index) -> list[PerHead]:
-            products = dots(step)
-            if page is not None:
-                d_kernel.set_x(products[page * MOST_HEADS :][:MOST_HEADS])
-            probabilities = mixer.probabilities(products, self.log_norm.at(block.columns))
+            probabilities = mixer.probabilities(products(step), self.log_norm.at(block.columns))
             d_logits = mixer.d_logits(probabilities, d_weights(step), self.mean.at(block.columns))
             return [
                 d_logits if isinstance(s, Correlation) else mixer.d_dots(d_logits, d_q.heads)
@@ -168,7 +170,8 @@ class _KeyKernel(_Kernel):
         d_v = WeightedSum(block, self.d_out, self.d_v, 0, self.v.size)
 
         def terms(step: Index) -> list[PerHead]:
-            return [mixer.weights(mixer.probabilities(dots(step), log_norm.at(step)), d_v.heads)]
+            probabilities = mixer.probabilities(dots.for_mixing(step), log_norm.at(step))
+            return [mixer.weights(probabilities, d_v.heads)]
 
         block.sweep(terms, [d_v], [dots, log_norm], first=[mixer.wait, self.keys.wait])
 
@@ -179,7 +182,7 @@ class _KeyKernel(_Kernel):
         d_k = WeightedSum(block, self.q, self.d_k, first_head, heads)
 
         def terms(step: Index) -> list[PerHead]:
-            probabilities = mixer.probabilities(dots(step), log_norm.at(step))
+            probabilities = mixer.probabilities(dots.for_mixing(step), log_norm.at(step))
             d_logits = mixer.d_logits(probabilities, d_weights(step), mean.at(step))
             return [mixer.d_dots(d_logits, d_k.heads)]
 

@@ -61,7 +61,7 @@ class _Kernel:
         def terms(step: Index) -> list[PerHead]:
             keys = tiles.indices(block.columns, 1) + block.first_column(step, block.warpgroup)
             mask = jnp.where(keys < block.tokens, 0.0, MASKED)
-            return [self.mixer.logits(dots(step), lambda _: mask)]
+            return [self.mixer.logits(dots.for_mixing(step), lambda _: mask)]
 
         first = [self.mixer.wait, self.queries.wait]
         block.sweep(terms, [LogSumExp(self.log_norm)], [dots], first)
@@ -72,7 +72,8 @@ class _Kernel:
         out = WeightedSum(block, self.v, self.out, first_head, heads)
 
         def terms(step: Index) -> list[PerHead]:
-            probabilities = self.mixer.probabilities(dots(step), self.log_norm.at(block.columns))
+            found = dots.for_mixing(step)
+            probabilities = self.mixer.probabilities(found, self.log_norm.at(block.columns))
             return [self.mixer.weights(probabilities, out.heads)]
 
         block.sweep(terms, [out], [dots])

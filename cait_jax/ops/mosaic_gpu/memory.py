@@ -1,6 +1,6 @@
 """Moving queries, keys, values and their gradients between global and shared memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -76,12 +76,14 @@ class Buffer:
         memory, self.arrived = refs
         self.ref, self.atoms = memory if self.strips else (memory, memory)
 
-    def per_head(self, slot: Index) -> list[Ref]:
-        starts = range(0, self.heads.size * CHANNELS, CHANNELS)
+    def per_head(self, slot: Index, heads: Sequence[Index] = ()) -> list[Ref]:
+        """A [tokens, channels] matrix for each of `heads`, or by default for every head."""
+        starts = (head * CHANNELS for head in heads or range(self.heads.size))
         return [self.ref.at[slot, :, pl.ds(start, CHANNELS)] for start in starts]
 
-    def load(self, slot: Index, first_token: Index) -> None:
-        for shared, in_global in self._pieces(slot, first_token):
+    def load(self, slot: Index, first_token: Index, first_head: Index = 0) -> None:
+        """Takes its heads from `first_head` further on in the array."""
+        for shared, in_global in self._pieces(slot, first_token, first_head):
             plgpu.copy_gmem_to_smem(in_global, shared, self.arrived.at[slot])
 
     def wait(self, slot: Index = 0) -> None:
@@ -93,8 +95,10 @@ class Buffer:
             plgpu.copy_smem_to_gmem(shared, in_global)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def _pieces(self, slot: Index, first_token: Index) -> Iterator[tuple[Ref, Ref]]:
-        array, first, size = self.heads
+    def _pieces(
+        self, slot: Index, first_token: Index, first_head: Index = 0
+    ) -> Iterator[tuple[Ref, Ref]]:
+        array, first, size = self.heads.part(first_head, self.heads.size)
         per_head = CHANNELS // _ATOM_CHANNELS if self.strips else CHANNELS
         image, channels = self.block.image, pl.ds(first * per_head, size * per_head)
         if not self.strips:
@@ -116,24 +120,35 @@ class Rows(Buffer):
 
 
 class Columns(Buffer):
-    """The tokens that warpgroup `of` meets in a sweep. Each step's are fetched as the last's go."""
+    """The tokens that warpgroup `of` meets in a sweep. Each step's are fetched as the last's go.
 
-    def __init__(self, block: Block, heads: Heads, of: Index) -> None:
-        super().__init__(block, heads, block.columns, slots=block.warpgroups)
-        self.of = of
+    A step's heads come as one group, or as an even number of `groups` that take turns in two slots.
+    """
+
+    def __init__(self, block: Block, heads: Heads, of: Index, groups: int = 1) -> None:
+        self.of, self.groups, self.ahead = of, groups, min(groups, 2)
+        first_group = heads.part(0, heads.size // groups)
+        super().__init__(block, first_group, block.columns, slots=self.ahead * block.warpgroups)
 
     def start(self, refs: Any) -> None:
         super().start(refs)
-        self._fetch(0)
+        for group in range(self.ahead):
+            self._fetch(0, group)
 
-    def acquire(self, step: Index) -> list[Ref]:
-        """Waits for the step's tokens and gives a [columns, channels] matrix per head."""
-        self.wait(self.block.warpgroup)
-        return self.per_head(pinned(self.block.warpgroup, step))
+    def acquire(self, step: Index, group: Index = 0) -> list[Ref]:
+        """Waits for the step's tokens and gives a matrix per head of the group."""
+        self.wait(self._slot(group))
+        return self.per_head(pinned(self._slot(group), step))
 
-    def release(self, step: Index) -> None:
-        """Fetches the next step's. A `commit_smem` must have shown that all warps are done."""
-        pl.when(step + 1 < self.block.steps)(lambda: self._fetch(step + 1))
+    def release(self, step: Index, group: Index = 0) -> None:
+        """Refills the group's slot. A `commit_smem` must have shown that all warps are done."""
+        later, successor = divmod(group + self.ahead, self.groups)
+        pl.when(step + later < self.block.steps)(lambda: self._fetch(step + later, successor))
 
-    def _fetch(self, step: Index) -> None:
-        self.load(self.block.warpgroup, self.block.first_column(step, self.of))
+    def _fetch(self, step: Index, group: Index) -> None:
+        self.load(
+            self._slot(group), self.block.first_column(step, self.of), group * self.heads.size
+        )
+
+    def _slot(self, group: Index) -> Index:
+        return self.ahead * self.block.warpgroup + group % self.ahead

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from cait_jax.ops.mixing import HeadMixing
 from cait_jax.ops.mosaic_gpu.block import Block
-from cait_jax.ops.mosaic_gpu.tiles import CHANNELS, ROWS, Index, PerHead, Ref, Tile
+from cait_jax.ops.mosaic_gpu.tiles import CHANNELS, ROWS, Index, PerHead, Ref, Stream, Tile
 
 _MAX_HEADS = 16
 _WEIGHTS, _BIAS, _WEIGHTS_BACK, _LOGITS_BACK = range(4)
@@ -66,15 +66,23 @@ class Mixer:
     def wait(self) -> None:
         plgpu.barrier_wait(self.arrived)
 
-    def logits(self, dots: PerHead, offset: Callable[[int], Tile]) -> PerHead:
+    def logits(self, dots: PerHead | Stream, offset: Callable[[int], Tile]) -> PerHead:
         table = self._readable(self.tables.logits)
-        return [
-            sum((table[0, head, i] * tile for i, tile in enumerate(dots)), offset(head))
-            for head in range(self.heads)
-        ]
+
+        def add(totals: Iterable[Tile], first: Index, group: PerHead) -> PerHead:
+            return [
+                sum((table[0, head, first + i] * tile for i, tile in enumerate(group)), total)
+                for head, total in enumerate(totals)
+            ]
+
+        offsets = map(offset, range(self.heads))
+        return dots(add, list(offsets)) if callable(dots) else add(offsets, 0, dots)
 
     def probabilities(
-        self, dots: PerHead, log_norm: Callable[[int], Tile], dtype: DTypeLike = jnp.bfloat16
+        self,
+        dots: PerHead | Stream,
+        log_norm: Callable[[int], Tile],
+        dtype: DTypeLike = jnp.bfloat16,
     ) -> PerHead:
         exponents = self.logits(dots, lambda head: -log_norm(head))
         tiles = [jnp.exp2(x).astype(dtype) for x in exponents]

@@ -12,7 +12,7 @@ from cait_jax.ops.mosaic_gpu.memory import Heads
 from cait_jax.ops.mosaic_gpu.tiles import Index, Ref
 
 MOST_HEADS = 8  # In a softmax or a `Correlation`, or in the sums of two warpgroups.
-SPARE_HEADS = 4  # Value heads, or sums, that fit beside more key heads than that.
+SPARE_HEADS = 4  # Value heads that the backward pass can hold beside more key heads than that.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Plan:
 
         def run(sweep: Callable[[Index, int], None]) -> None:
             if self.crowded:
-                pl.loop(0, heads, step=SPARE_HEADS)(lambda first: sweep(first, SPARE_HEADS))
+                pl.loop(0, heads, step=MOST_HEADS)(lambda first: sweep(first, MOST_HEADS))
             else:
                 sweep(0, heads)
 

@@ -1,5 +1,6 @@
 """The three kinds of matrix product in a sweep."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,22 +12,47 @@ from jaxtyping import Array, Float
 from cait_jax.ops.mosaic_gpu import tiles
 from cait_jax.ops.mosaic_gpu.block import Block, Sum, using
 from cait_jax.ops.mosaic_gpu.memory import Buffer, Columns, Heads, Rows, matrices, pinned
-from cait_jax.ops.mosaic_gpu.tiles import CHANNELS, ROWS, Index, PerHead, Ref, Tile
+from cait_jax.ops.mosaic_gpu.tiles import CHANNELS, ROWS, Index, PerHead, Ref, Stream, Tile
+
+_MOST_COLUMNS = 128  # Over all the heads of `Dots` that are in registers at once.
+_STREAMED_HEADS = 4  # In each group of a `Stream`.
 
 
 class Dots(Columns):
     """Per head, the dot product of each row's token with each column's: q·k, for instance."""
 
     def __init__(self, block: Block, rows: Rows, columns: Heads) -> None:
-        super().__init__(block, columns, of=block.warpgroup)
+        fits = columns.size * block.columns <= _MOST_COLUMNS
+        groups = 1 if fits else columns.size // _STREAMED_HEADS
+        super().__init__(block, columns, of=block.warpgroup, groups=groups)
         self.rows = rows
 
     def __call__(self, step: Index) -> PerHead:
-        pairs = zip(self.rows.per_head(pinned(0, step)), self.acquire(step), strict=True)
+        assert self.groups == 1, "These heads do not fit in registers."
+        return self._of_group(step, 0)
+
+    def for_mixing(self, step: Index) -> PerHead | Stream:
+        """All heads' tiles if they fit in registers, or else a stream of them."""
+        if self.groups == 1:
+            return self(step)
+
+        def stream(add: Callable[..., PerHead], totals: PerHead) -> PerHead:
+            def add_group(group: Index, totals: PerHead) -> PerHead:
+                return add(totals, group * self.heads.size, self._of_group(step, group))
+
+            # Were this unrolled, ptxas would overlap the groups until it spilled.
+            return lax.fori_loop(0, self.groups, add_group, totals)
+
+        return stream
+
+    def _of_group(self, step: Index, group: Index) -> PerHead:
+        heads = [group * self.heads.size + head for head in range(self.heads.size)]
+        own = self.rows.per_head(pinned(0, step), heads)
+        pairs = zip(own, self.acquire(step, group), strict=True)
         factors = [(rows, columns.transpose((1, 0))) for rows, columns in pairs]
         dots = tiles.add_products([tiles.full(self.tokens, 0) for _ in factors], factors)
         plgpu.commit_smem()
-        self.release(step)
+        self.release(step, group)
         return dots
 
 

@@ -1,5 +1,6 @@
 """Arrays in a warpgroup's registers, laid out as Hopper's matrix instruction leaves them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +18,9 @@ Ref = Any
 Index = int | Int[Array, ""]
 Tile = Float[Array, "rows columns"]
 PerHead = list[Tile]  # All are laid out alike, so mixing heads never leaves a thread.
+# Tiles of more heads than fit in registers. Given `add` and some totals, it finds a group of heads
+# at a time, replaces the totals by `add(totals, first_head, tiles)`, and returns the last of them.
+Stream = Callable[[Callable[[PerHead, Index, PerHead], PerHead], PerHead], PerHead]
 
 
 def full(columns: int, value: float, dtype: DTypeLike = jnp.float32) -> Tile:
