@@ -7,6 +7,7 @@ from cait_jax.ops.attention import choose_implementation
 
 ASSUMED_DEVICE_BYTES = 15 * 2**30  # What a "16 GB" accelerator leaves to a program.
 _CPU_ACTIVATION_BYTES = 2**28  # More at once only falls out of the caches.
+_CPU_TOKENS = 1200  # With far fewer, copying weights and adding up gradients cost more than that.
 
 
 def multiply_adds(config: ModelConfig) -> int:
@@ -66,11 +67,17 @@ def device_bytes() -> int | None:
 
 def microbatch_size(config: ModelConfig, rows: int, free_bytes: int | None) -> int:
     """The largest even split of a device's `rows` that fits in `free_bytes` (None: a CPU)."""
-    budget = _CPU_ACTIVATION_BYTES if free_bytes is None else 0.7 * free_bytes
-    most = budget / activation_bytes(config, training=True)
-    even = max(size for size in range(1, rows + 1) if rows % size == 0 and size <= max(most, 1))
+    image_bytes = activation_bytes(config, training=True)
+    if free_bytes is not None:
+        return _largest_divisor(rows, most=0.7 * free_bytes / image_bytes)
+    most = max(_CPU_ACTIVATION_BYTES / image_bytes, _CPU_TOKENS / config.patches)
+    size = _largest_divisor(rows, most)
     # A CPU's budget is soft, and image by image it would mostly be adding up gradients.
-    return rows if free_bytes is None and even == 1 and rows <= 4 * most else even
+    return rows if size == 1 and rows * image_bytes <= 6 * _CPU_ACTIVATION_BYTES else size
+
+
+def _largest_divisor(rows: int, most: float) -> int:
+    return max(size for size in range(1, rows + 1) if rows % size == 0 and size <= max(most, 1))
 
 
 def inference_batch_size(config: ModelConfig) -> int:

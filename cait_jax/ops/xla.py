@@ -1,7 +1,8 @@
 """Talking-heads attention in plain XLA operations, for any device.
 
 Heads lead the attention tensor, so that each mixing is one small matrix product with no transpose.
-The tensor is recomputed in the backward pass and never stored.
+The tensor is recomputed in the backward pass and never stored. With many tokens, a CPU takes the
+form in `xla_cpu` instead.
 """
 
 import functools
