@@ -21,6 +21,7 @@ import numpy as np
 
 import cait_jax as cait
 from cait_jax.model.cost import multiply_adds
+from cait_jax.ops.precision import operand_dtype
 from experiments.benchmark.protocol import Case
 
 MODELS = ("cait_xxs24@224", "cait_s24@224", "cait_s24@384")
@@ -108,12 +109,13 @@ def table(results: list[dict[str, Any]]) -> str:
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu")  # The device belongs to the workers.
     on_gpu = Path("/dev/nvidiactl").exists()
+    # A CPU without bfloat16 instructions would only time each side's emulation of them.
+    precisions = ["bfloat16"] if on_gpu else sorted({operand_dtype("auto").name, "float32"})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS, metavar="NAME@SIZE")
-    parser.add_argument(
-        "--precisions", nargs="+", default=["bfloat16"] + ["float32"] * (not on_gpu)
-    )
+    parser.add_argument("--precisions", nargs="+", default=precisions)
     parser.add_argument("--infer", nargs="*", type=int, default=[256] if on_gpu else [1, 32])
     parser.add_argument("--train", nargs="*", type=int, default=[128] if on_gpu else [16])
     parser.add_argument("--rounds", type=int, default=5 if on_gpu else 3)
@@ -124,7 +126,6 @@ def main() -> None:
     parser.add_argument("--timm_python", default=sys.executable)
     parser.add_argument("--output", type=Path, help="a .md file; the raw figures go beside it")
     arguments = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")  # The device belongs to the workers.
 
     results = []
     with tempfile.TemporaryDirectory() as scratch:
