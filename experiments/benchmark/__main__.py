@@ -73,7 +73,7 @@ def compare(case: Case, ours: Side, timm: Side, flops: int, rounds: int) -> dict
     return dataclasses.asdict(case) | {
         "rates": rates,
         "ratio": medians["ours"] / max(rate for name, rate in medians.items() if name != "ours"),
-        "share": medians["ours"] * flops * (3 if case.training else 1) / facts[0]["product_rate"],
+        "arithmetic_rate": medians["ours"] * flops * (3 if case.training else 1),
         "difference": difference,
         "ours": facts[0],
         "timm": facts[1],
@@ -86,6 +86,8 @@ def table(results: list[dict[str, Any]]) -> str:
         spread = (max(values) - min(values)) / 2 / median
         return f"{median:,.{0 if median >= 100 else 1}f} ±{spread:.0%}"
 
+    # The best that any case saw, since a busy machine can only lower it.
+    peaks = dict(sorted((r["precision"], r["ours"]["product_rate"]) for r in results))
     lines = [
         "| Model | Job | Batch | Type | Ours | timm, eager | timm, compiled | Ratio | "
         "Share of product rate | Activation MB per image, ours / timm |",
@@ -97,14 +99,14 @@ def table(results: list[dict[str, Any]]) -> str:
         ]
         memory = " / ".join(f"{r[side]['activation_bytes'] / 1e6:.0f}" for side in ("ours", "timm"))
         cells = [r["model"], "train" if r["training"] else "infer", r["batch"], r["precision"]]
-        cells += [*rates, f"**{r['ratio']:.2f}**", f"{r['share']:.0%}", memory * r["training"]]
+        share = r["arithmetic_rate"] / peaks[r["precision"]]
+        cells += [*rates, f"**{r['ratio']:.2f}**", f"{share:.0%}", memory * r["training"]]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     ours, timm = results[0]["ours"], results[0]["timm"]
-    peaks = {r["precision"]: f"{r['ours']['product_rate'] / 1e12:.3g}" for r in results}
     return "\n".join(lines) + (
         f"\n\nImages/s: median ± half the range. {ours['hardware']}; {ours['versions']}; "
         f"{timm['versions']}. Product rate in TFLOP/s: "
-        f"{', '.join(f'{rate} in {precision}' for precision, rate in peaks.items())}.\n"
+        f"{', '.join(f'{rate / 1e12:.3g} in {precision}' for precision, rate in peaks.items())}.\n"
     )
 
 
@@ -118,7 +120,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", default=precisions)
     parser.add_argument("--infer", nargs="*", type=int, default=[256] if on_gpu else [1, 32])
     parser.add_argument("--train", nargs="*", type=int, default=[128] if on_gpu else [16])
-    parser.add_argument("--rounds", type=int, default=5 if on_gpu else 3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--at_once", type=int, default=6 if on_gpu else 1, help="cases compiling")
     parser.add_argument(
         "--compile", choices=("whole", "blocks", "nothing"), default="whole" if on_gpu else "blocks"

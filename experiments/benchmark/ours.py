@@ -58,11 +58,12 @@ def activation_bytes(model: cait.Classifier, case: Case) -> int:
 
 
 def product_rate(case: Case) -> float:
-    size = 2048 if jax.default_backend() == "cpu" else 8192
+    # Rows of a power of two collide in a CPU's caches, which costs it up to a quarter.
+    size = 1536 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (size, size), case.precision)
     product = jax.jit(functools.partial(jnp.dot, precision="highest"))
     call = functools.partial(product, matrix, matrix)
-    return 2 * size**3 * max(per_second(call, jax.block_until_ready) for _ in range(2))
+    return 2 * size**3 * max(per_second(call, jax.block_until_ready) for _ in range(4))
 
 
 def hardware() -> str:
