@@ -58,7 +58,7 @@ def activation_bytes(model: cait.Classifier, case: Case) -> int:
 
 
 def product_rate(case: Case) -> float:
-    # Rows of a power of two collide in a CPU's caches, which costs it up to a quarter.
+    # On a CPU, a width of 2048 can be a quarter slower.
     size = 1536 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (size, size), case.precision)
     product = jax.jit(functools.partial(jnp.dot, precision="highest"))
